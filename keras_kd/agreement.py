@@ -1,0 +1,40 @@
+"""How often the student's top class is the teacher's."""
+
+import dataclasses
+
+import tensorflow as tf
+
+from keras_kd import weighting
+from keras_kd.heads import Head
+from keras_kd.reader import Port
+from keras_kd.terms import Readings, masks_of
+from keras_kd.types import Tensor, Tree
+from keras_kd.weighting import Sum
+
+
+@dataclasses.dataclass
+class Agreement:
+    """Compares the decisions at two ports. Sigmoid labels count one by one."""
+
+    teacher: Port
+    student: Port
+    multi_label: bool
+
+    def target(self, readings: Readings) -> Tree:
+        return {
+            "classes": self._decisions(self.teacher, readings),
+            "masks": masks_of(self.teacher, readings),
+        }
+
+    def evaluate(self, readings: Readings, target: Tree, weights: Tensor | None) -> Sum:
+        same = tf.cast(self._decisions(self.student, readings) == target["classes"], tf.float32)
+        masks = [*masks_of(self.student, readings), *target["masks"], weights]
+        return weighting.reduce(same, masks, None)
+
+    def _decisions(self, port: Port, readings: Readings) -> Tensor:
+        logits = port.feature(readings[port.key], as_logits=port.head is Head.SIGMOID)
+        if logits.shape[-1] == 1:
+            return tf.cast(logits[..., 0] > 0, tf.int32)
+        if self.multi_label:
+            return tf.cast(logits > 0, tf.int32)
+        return tf.argmax(logits, axis=-1, output_type=tf.int32)

@@ -1,0 +1,89 @@
+"""The compiled loss: what it says of the task, and its values."""
+
+import functools
+from typing import NamedTuple
+
+import keras
+import tensorflow as tf
+from keras import losses
+
+from keras_kd import distribute, weighting
+from keras_kd.heads import Head
+from keras_kd.internals import LabelMatch, mask_of, variant
+from keras_kd.reader import Port
+from keras_kd.types import Tensor
+from keras_kd.weighting import Sum
+
+_TASKS = {
+    losses.binary_crossentropy: "sigmoid",
+    losses.binary_focal_crossentropy: "sigmoid",
+    losses.categorical_crossentropy: "softmax",
+    losses.categorical_focal_crossentropy: "softmax",
+    losses.sparse_categorical_crossentropy: "softmax",
+    losses.cosine_similarity: "regression",
+    losses.huber: "regression",
+    losses.log_cosh: "regression",
+    losses.mean_absolute_error: "regression",
+    losses.mean_absolute_percentage_error: "regression",
+    losses.mean_squared_error: "regression",
+    losses.mean_squared_logarithmic_error: "regression",
+    losses.poisson: "regression",
+}
+
+
+class LabelLoss(NamedTuple):
+    """What is known of one compiled loss before training."""
+
+    name: str
+    loss: keras.Loss
+    weight: float
+    output_index: int | None
+    label_index: int | None
+
+    @property
+    def task(self) -> str | None:
+        """`"softmax"`, `"sigmoid"`, `"regression"`, or `None` for a loss that does not say."""
+        return _TASKS.get(getattr(self.loss, "fn", None))
+
+    @property
+    def from_logits(self) -> bool:
+        return bool(self._config.get("from_logits"))
+
+    @property
+    def axis(self) -> int:
+        return self._config.get("axis", -1) if self.task == "softmax" else -1
+
+    @property
+    def _config(self) -> dict:
+        return self.loss.get_config() if self.task else {}
+
+    def check(self, output: Port) -> None:
+        """Raises if the loss would read logits as probabilities."""
+        expects_probabilities = self.task in ("softmax", "sigmoid") and not self.from_logits
+        if expects_probabilities and output.head is Head.LINEAR:
+            raise ValueError(
+                f"The compiled loss '{self.loss.name}' expects probabilities, but the student's "
+                f"output '{output.name}' gives logits. Pass a loss with `from_logits=True`, such "
+                "as `keras.losses.SparseCategoricalCrossentropy(from_logits=True)`."
+            )
+
+
+def evaluate(match: LabelMatch, share: Tensor) -> Sum:
+    """The loss on this replica's rows, such that total / count follows its `reduction`."""
+    unreduced = variant(match.loss, reduction=None)
+    values = tf.cast(unreduced(match.y_true, match.y_pred), tf.float32)
+    rows = tf.shape(keras.tree.flatten(match.y_pred)[0])[0]
+    if values.shape.rank == 0:  # A loss that took the mean itself.
+        values = tf.fill([rows], values)
+    if isinstance(values, tf.RaggedTensor):
+        values = values.flat_values
+    reduce = functools.partial(weighting.reduce, masks=[mask_of(match.y_pred)])
+    total, count = reduce(values, weights=match.sample_weight)
+    if match.loss.reduction == "mean_with_sample_weight":
+        return Sum(total, reduce(tf.ones_like(values), weights=match.sample_weight).total)
+    if match.loss.reduction in ("sum", "none", None):
+        if mask_of(match.y_pred) is None:  # `reduce` took each row's mean.
+            total *= tf.cast(tf.reduce_prod(tf.shape(values)[1:]), tf.float32)
+        count = tf.cast(rows, tf.float32)
+        total *= distribute.total(share * count)
+    return Sum(total, count)

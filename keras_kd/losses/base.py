@@ -1,0 +1,99 @@
+"""The protocol that every distillation loss follows."""
+
+import re
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import keras
+
+from keras_kd import schedules
+from keras_kd.taps import Tap
+from keras_kd.types import Tensor, Tree
+
+
+class DistillationLoss(keras.layers.Layer):
+    """Compares a tensor of the student with one of the teacher. It never sees a model.
+
+    Features arrive in float32 with their channels last. A subclass implements `call`:
+
+    ```python
+    class AbsoluteError(kd.losses.DistillationLoss):
+        def call(self, student, summary):
+            return keras.ops.mean(keras.ops.abs(student - summary), axis=-1)
+    ```
+
+    Args:
+        teacher_layer: The teacher's tap, or a tuple of taps. `None` is the model's output.
+        student_layer: Likewise for the student.
+        weight: The term's factor in the total loss: a number or a Keras schedule.
+        name: The term's key in the logs. By default, the class's name in snake case.
+    """
+
+    def __init__(
+        self,
+        teacher_layer: Tap | Sequence[Tap] = None,
+        student_layer: Tap | Sequence[Tap] = None,
+        *,
+        weight: schedules.Schedulable = 1.0,
+        name: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        # Keras would number the default name, and `monitor="soft_target"` would then stop
+        # working the second time that a notebook cell ran.
+        name = name or _snake_case(type(self).__name__)
+        super().__init__(name=name, **{**kwargs, "dtype": "float32"})
+        self.teacher_layer = _check_taps("teacher_layer", teacher_layer)
+        self.student_layer = _check_taps("student_layer", student_layer)
+        self.weight = schedules.check("weight", weight, "of at least 0", lambda w: w >= 0)
+
+    def summarize(self, teacher: Tree) -> Tree:
+        """The teacher's half of the loss, which the Distiller may cache.
+
+        It must use no weights and no randomness, and treat each row by itself.
+
+        Args:
+            teacher: The feature at `teacher_layer`, or a tuple of them.
+
+        Returns:
+            Any nesting of tensors whose first axis is the batch.
+        """
+        return teacher
+
+    def call(self, student: Tree, summary: Tree) -> Tensor:
+        """Returns one value for each example or position, unreduced and unweighted.
+
+        An override may also take `step`, the number of optimizer updates so far, and `mask`,
+        which is true at the positions that are not padding. If it returns one value for each
+        example, padding has been set to zero in both models' features.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must implement `call`.")
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "trainable": self.trainable,
+            "teacher_layer": self.teacher_layer,
+            "student_layer": self.student_layer,
+            "weight": keras.saving.serialize_keras_object(self.weight),
+        }
+
+
+def check_choice(name: str, value: Any, allowed: Collection[str | None]) -> Any:
+    """Returns `value` if it is one of `allowed`."""
+    if value not in allowed:
+        raise ValueError(f"`{name}` must be one of {list(allowed)}. Received: {name}={value!r}")
+    return value
+
+
+def _check_taps(name: str, value: Any) -> Tap | tuple[Tap, ...]:
+    taps = tuple(value) if isinstance(value, list | tuple) else (value,)
+    if not taps or not all(isinstance(tap, str | int | None) for tap in taps):
+        raise ValueError(
+            f"`{name}` must be a layer's name or path, an output's name or position, or None for "
+            f"the model's output. Received: {name}={value!r}"
+        )
+    return taps if isinstance(value, list | tuple) else value
+
+
+def _snake_case(name: str) -> str:
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name).lower()

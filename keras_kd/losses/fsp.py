@@ -1,0 +1,86 @@
+"""Yim et al. 2017, "A Gift from Knowledge Distillation": the flow of solution procedure."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_kd.losses import maps
+from keras_kd.losses.base import DistillationLoss
+from keras_kd.taps import Tap
+from keras_kd.types import Shape, Tensor
+
+
+@keras.saving.register_keras_serializable("keras_kd")
+class FSP(DistillationLoss):
+    """The mean squared difference of the models' matrices `G = F1^T F2 / positions`.
+
+    F1 and F2 are two maps of one model, usually the two ends of a stage; the larger is
+    max-pooled. The paper sums G's m x n entries: `weight=m * n` gives its scale. Where the
+    channel counts differ, the student's maps go through trained linear adapters.
+
+    Args:
+        teacher_layers: The teacher's two taps.
+        student_layers: The student's two taps.
+        **kwargs: `weight` and `name`.
+    """
+
+    def __init__(
+        self, teacher_layers: Sequence[Tap], student_layers: Sequence[Tap], **kwargs: Any
+    ) -> None:
+        for name, pair in ("teacher_layers", teacher_layers), ("student_layers", student_layers):
+            if not isinstance(pair, list | tuple) or len(pair) != 2:
+                raise ValueError(f"`{name}` must be a pair of taps. Received: {name}={pair!r}")
+        super().__init__(teacher_layers, student_layers, **kwargs)
+
+    def build(self, student_shape: Sequence[Shape], summary_shape: Shape) -> None:
+        self.row_adapter = self._adapter("row_adapter", student_shape[0][-1], summary_shape[1])
+        self.column_adapter = self._adapter(
+            "column_adapter", student_shape[1][-1], summary_shape[2]
+        )
+
+    def summarize(self, teacher: Sequence[Tensor]) -> Tensor:
+        return self._flow(*teacher)
+
+    def call(
+        self, student: Sequence[Tensor], summary: Tensor, mask: Tensor | None = None
+    ) -> Tensor:
+        flow = self._flow(*student)
+        # Adapting G equals adapting both maps with 1 x 1 convolutions, at a fraction of the cost.
+        if self.row_adapter is not None:
+            flow = ops.einsum("bmn,mk->bkn", flow, self.row_adapter)
+        if self.column_adapter is not None:
+            flow = ops.matmul(flow, self.column_adapter)
+        maps.check_widths(self.name, summary.shape[1:], flow.shape[1:])
+        error = ops.mean(ops.square(flow - summary), axis=(1, 2))
+        if mask is None:
+            return error
+        # Both matrices were divided by all positions, padding included.
+        filled = ops.mean(ops.cast(mask, "float32"), axis=tuple(range(1, len(mask.shape))))
+        return ops.divide_no_nan(error, ops.square(filled))
+
+    def get_config(self) -> dict[str, Any]:
+        config = super().get_config()
+        config["teacher_layers"] = config.pop("teacher_layer")
+        config["student_layers"] = config.pop("student_layer")
+        return config
+
+    def _adapter(self, name: str, width: int | None, target: int | None) -> keras.Variable | None:
+        return None if width == target else self.add_weight(shape=(width, target), name=name)
+
+    def _flow(self, first: Tensor, second: Tensor) -> Tensor:
+        """(batch, ..., m) and (batch, ..., n) -> (batch, m, n)."""
+        if len(first.shape) != len(second.shape):
+            raise ValueError(
+                f"Loss '{self.name}' needs two taps of the same rank from each model. "
+                f"Received: {tuple(first.shape)} and {tuple(second.shape)}"
+            )
+        sizes = [
+            min(a, b) if isinstance(a, int) and isinstance(b, int) else ops.minimum(a, b)
+            for a, b in zip(maps.sizes_of(first), maps.sizes_of(second), strict=True)
+        ]
+        first, second = (
+            maps.flatten_positions(maps.max_pool_to(x, sizes)) for x in (first, second)
+        )
+        return maps.gram(first, second) / ops.cast(ops.shape(first)[1], "float32")

@@ -1,0 +1,57 @@
+"""Romero et al. 2015, "FitNets: Hints for Thin Deep Nets"."""
+
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_kd.losses import maps
+from keras_kd.losses.base import DistillationLoss, check_choice
+from keras_kd.taps import Tap
+from keras_kd.types import Shape, Tensor
+
+
+@keras.saving.register_keras_serializable("keras_kd")
+class Hint(DistillationLoss):
+    """The distance between the student's feature and the teacher's, at each position.
+
+    A student's map of another size is resized to the teacher's, and one of another width goes
+    through a trained linear adapter. With no taps it compares the outputs, which suits
+    regression and embeddings.
+
+    Args:
+        teacher_layer: The teacher's tap. `None` is its output.
+        student_layer: The student's tap. `None` is its output.
+        distance: `"mse"`, the mean squared difference, or `"cosine"`, 1 minus the similarity.
+        **kwargs: `weight` and `name`.
+    """
+
+    def __init__(
+        self,
+        teacher_layer: Tap = None,
+        student_layer: Tap = None,
+        distance: str = "mse",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(teacher_layer, student_layer, **kwargs)
+        self.distance = check_choice("distance", distance, ("mse", "cosine"))
+        self.adapter = None
+
+    def build(self, student_shape: Shape, summary_shape: Shape) -> None:
+        maps.check_ranks(self.name, summary_shape, student_shape)
+        if student_shape[-1] != summary_shape[-1]:
+            adapter = keras.layers.Dense(summary_shape[-1], dtype="float32", name="adapter")
+            adapter.build(student_shape)
+            self.adapter = adapter
+
+    def call(self, student: Tensor, summary: Tensor) -> Tensor:
+        student = maps.resize(student, maps.sizes_of(summary))
+        if self.adapter is not None:
+            student = self.adapter(student)
+        maps.check_widths(self.name, summary.shape[-1:], student.shape[-1:])
+        if self.distance == "cosine":
+            return 1 - ops.sum(maps.unit_vectors(student, -1) * maps.unit_vectors(summary, -1), -1)
+        return ops.mean(ops.square(student - summary), axis=-1)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "distance": self.distance}

@@ -1,0 +1,160 @@
+"""One model as the losses see it: float32 features, channels last, with their masks."""
+
+import dataclasses
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+import keras
+import tensorflow as tf
+from keras import ops, tree
+
+from keras_kd import heads, taps
+from keras_kd.heads import Head
+from keras_kd.internals import attach_mask
+from keras_kd.layout import follow_layout
+from keras_kd.rnn_masks import follow_masks
+from keras_kd.types import Shape, Tensor, Tree
+
+
+class Reading(NamedTuple):
+    """What one pass shows at one tap."""
+
+    values: Tensor
+    logits: Tensor | None
+    mask: Tensor | None
+
+
+@dataclasses.dataclass(eq=False)
+class Port:
+    """What holds for one tap in every pass."""
+
+    key: str  # Of its `Reading`.
+    name: str  # For messages.
+    raw_shape: Shape
+    channel_axis: int | None  # `None` where a single channel was squeezed away.
+    head: Head
+    masked: bool
+    output_index: int | None
+
+    @property
+    def shape(self) -> Shape:
+        """The shape of `feature`'s result."""
+        shape = [None, *self.raw_shape[1:]]
+        channels = 1 if self.channel_axis is None else shape.pop(self.channel_axis)
+        return (*shape, channels)
+
+    def feature(self, reading: Reading, as_logits: bool) -> Tensor:
+        """The reading in float32 with channels last; with `as_logits`, its head undone."""
+        if as_logits and reading.logits is not None:
+            feature = ops.cast(reading.logits, "float32")
+        else:
+            feature = ops.cast(reading.values, "float32")
+            if as_logits:
+                feature = heads.invert(feature, self.head)
+        if self.channel_axis is None:
+            return ops.expand_dims(feature, -1)
+        if self.channel_axis not in (-1, len(self.raw_shape) - 1):
+            return ops.moveaxis(feature, self.channel_axis, -1)
+        return feature
+
+
+class Reader:
+    """Runs a model once for a batch, and reads its outputs and the given taps."""
+
+    def __init__(
+        self,
+        role: str,
+        model: keras.Model,
+        preprocessing: Callable | None,
+        wanted: Collection[taps.Tap],
+    ) -> None:
+        self.role = role
+        self.model = model
+        self.preprocessing = preprocessing
+        self.ports: dict[str | int, Port] = {}
+        self.outputs: list[Port] = []
+        self.output_specs: Tree = None
+        self._taps = [tap for tap in dict.fromkeys(wanted) if tap is not None]
+
+    def read(self, inputs: Tree, training: bool) -> tuple[Tree, dict[str, Reading]]:
+        """Returns the outputs and the readings. The first call must be traced; it finds `ports`."""
+        with follow_masks(self.model) as find_mask, follow_layout(self.model) as channels_first:
+            outputs, tapped = taps.record(self.model, inputs, self._taps, training)
+        flat_outputs = tree.flatten(outputs)
+        for output in flat_outputs:
+            if find_mask(output) is not None:
+                attach_mask(output, find_mask(output))  # For the label loss and the metrics.
+        tensors = dict(enumerate(flat_outputs)) | tapped
+        readings = {
+            repr(tap): _reading(tensor, find_mask(tensor))
+            for tap, tensor in tensors.items()
+            if tf.is_tensor(tensor)
+        }
+        if not self.ports:
+            self._find_ports(outputs, tensors, readings, channels_first)
+        return outputs, readings
+
+    def settle_heads(self, x: Tree, ports: Collection[Port]) -> None:
+        """Runs the model on real rows, if the graph left the head of one of `ports` open."""
+        unknown = [port for port in ports if port.head is Head.UNKNOWN]
+        if not unknown:
+            return
+        with keras.StatelessScope():
+            inputs = preprocess(self.preprocessing, x, training=False)
+            _, readings = self.read(inputs, training=False)
+        for port in unknown:
+            port.head, axis = heads.head_from_values(readings[port.key].values)
+            port.channel_axis = axis or port.channel_axis
+
+    def _find_ports(
+        self,
+        outputs: Tree,
+        tensors: dict[str | int, Tensor],
+        readings: dict[str, Reading],
+        channels_first: Callable[[Tensor], bool],
+    ) -> None:
+        names = taps.output_names(self.model, outputs)
+        positions = {id(output): index for index, output in enumerate(tree.flatten(outputs))}
+        ports = {}
+        for tap, tensor in tensors.items():
+            if repr(tap) not in readings:
+                continue
+            values, _, mask = readings[repr(tap)]
+            if values.shape.rank is None:
+                raise ValueError(
+                    f"The rank of the {self.role}'s tap {tap!r} is unknown. "
+                    "Give the tensor a shape with `tf.ensure_shape`."
+                )
+            squeezed = values.shape.rank == (1 if mask is None else mask.shape.rank)
+            ports[tap] = Port(
+                key=repr(tap),
+                name=names[tap] if isinstance(tap, int) else tap,
+                raw_shape=tuple(values.shape),
+                channel_axis=None if squeezed else 1 if channels_first(tensor) else -1,
+                head=heads.head_from_graph(values),
+                masked=mask is not None,
+                output_index=positions.get(id(tensor)),
+            )
+        self.outputs = [port for tap, port in ports.items() if isinstance(tap, int)]
+        self.output_specs = tree.map_structure(tf.type_spec_from_value, outputs, none_is_leaf=False)
+        # A tap on an output's own layer shares that output's port, and so what is learnt of it.
+        self.ports = {
+            tap: port if port.output_index is None else ports[port.output_index]
+            for tap, port in ports.items()
+        }
+
+
+def preprocess(preprocessing: Callable | None, x: Tree, training: bool) -> Tree:
+    """Turns the batch's `x` into one model's input."""
+    if isinstance(preprocessing, keras.Layer):
+        return preprocessing(x, training=training)
+    return x if preprocessing is None else preprocessing(x)
+
+
+def _reading(tensor: Tensor, mask: Tensor | None) -> Reading:
+    if isinstance(tensor, tf.RaggedTensor):
+        mask = tf.sequence_mask(tensor.row_lengths()) if tensor.shape.rank > 2 else None
+        tensor = tensor.to_tensor()
+    elif isinstance(tensor, tf.SparseTensor):
+        tensor = tf.sparse.to_dense(tensor)
+    return Reading(tensor, heads.exact_logits(tensor), mask)

@@ -1,0 +1,37 @@
+"""Settings that take a number or a Keras schedule."""
+
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import keras
+from keras import ops
+from keras.optimizers.schedules import LearningRateSchedule
+
+from keras_kd.types import Tensor
+
+Schedulable: TypeAlias = float | LearningRateSchedule
+
+
+def check(name: str, value: Any, allowed: str, accepts: Callable[[float], bool]) -> Schedulable:
+    """Returns `value` as a float or a schedule, or raises an error that names the argument."""
+    if isinstance(value, dict):
+        value = keras.saving.deserialize_keras_object(value)
+    if isinstance(value, LearningRateSchedule):
+        number = float(value(0))
+    else:
+        number = float(value) if isinstance(value, numbers.Real) else math.nan
+    if not (math.isfinite(number) and accepts(number)):
+        raise ValueError(
+            f"`{name}` must be a number {allowed}, or a Keras schedule of such numbers. "
+            f"Received: {name}={value!r}"
+        )
+    return value if isinstance(value, LearningRateSchedule) else number
+
+
+def value_at(value: Schedulable, step: Tensor) -> Tensor:
+    """The setting's value after `step` optimizer updates."""
+    if isinstance(value, LearningRateSchedule):
+        return ops.cast(value(step), "float32")
+    return value

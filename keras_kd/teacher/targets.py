@@ -1,0 +1,144 @@
+"""Get each batch's targets before its step, from the cache or from the teacher."""
+
+from collections.abc import Callable, Sequence
+
+import tensorflow as tf
+from keras import tree
+
+from keras_kd import distribute
+from keras_kd.reader import preprocess
+from keras_kd.teacher import rows
+from keras_kd.teacher.cache import TeacherCache
+from keras_kd.teacher.forward import FrozenPass
+from keras_kd.teacher.identity import Identity, UnsafeToCache
+from keras_kd.terms import Readings
+from keras_kd.types import Tree
+
+
+class TeacherTargets:
+    """Turns the batch's `x` into what the step needs from the teacher.
+
+    Args:
+        frozen_pass: The teacher.
+        summarize: From the teacher's readings to the targets.
+        cache: Where to remember them.
+        strategy: Whose replicas run the teacher.
+        mode: How to run it.
+    """
+
+    def __init__(
+        self,
+        frozen_pass: FrozenPass,
+        summarize: Callable[[Readings], Tree],
+        cache: TeacherCache,
+        strategy: tf.distribute.Strategy,
+        mode: distribute.Mode,
+    ) -> None:
+        self._pass, self._summarize, self._cache, self._mode = frozen_pass, summarize, cache, mode
+        self._preprocessing = frozen_pass.reader.preprocessing
+        self._prepare = distribute.on_replicas(strategy, self._inputs, mode._replace(xla=False))
+        self._compute = distribute.on_replicas(strategy, self._targets, mode)
+        self._caching = cache.max_bytes > 0
+        self._identity: Identity | None = None
+        self._verified = False
+        self._wasted_fills, self._hits_at_opening = 0, -1
+        self._layouts: dict[tuple, rows.Layout] = {}
+
+    def live(self, x: Tree) -> Tree:
+        """The targets for one replica, computed in the caller's own graph."""
+        return self._targets(self._inputs(x))
+
+    def fetch(self, xs: Sequence[Tree], training: bool, may_have_changed: bool) -> Sequence[Tree]:
+        """The targets for each local replica's `x`.
+
+        Args:
+            xs: One for each local replica.
+            training: Whether this is training or validation data.
+            may_have_changed: Whether foreign code, which could change the teacher, runs between
+                steps. Otherwise the teacher is checked once in each pass over the data.
+        """
+        inputs = xs if self._preprocessing is None else self._prepare(xs)
+        if self._caching:
+            try:
+                return self._through_cache(inputs, training, may_have_changed)
+            except UnsafeToCache as reason:
+                self._caching = False
+                self._cache.close(f"off, because {reason}")
+        return self._compute(inputs)
+
+    def end_pass(self) -> None:
+        self._verified = False
+        self._cache.end_pass()
+
+    def _inputs(self, x: Tree) -> Tree:
+        return preprocess(self._preprocessing, x, training=False)
+
+    def _targets(self, inputs: Tree) -> Tree:
+        read = self._pass.run if self._mode.eager else self._pass.traced
+        return self._summarize(read(inputs))
+
+    def _through_cache(self, inputs: Sequence[Tree], training: bool, verify: bool) -> list[Tree]:
+        signatures = {rows.signature_of(x) for x in inputs}
+        signature = signatures.pop()
+        if signature is None or signatures:
+            raise UnsafeToCache("the teacher's inputs are not dense tensors with one row each")
+        if verify or not self._verified:
+            self._verify(inputs[0], often=verify)
+
+        fresh = None
+        if signature not in self._layouts:
+            fresh = self._compute(inputs)
+            self._layouts[signature] = rows.Layout(signature, fresh[0])
+        layout = self._layouts[signature]
+        keys = [layout.keys(x) for x in inputs]
+        found: list[list] = [self._cache.get(k, training) for k in keys]
+        if fresh is None and not any(None in f for f in found):
+            return [layout.unpack(f) for f in found]
+
+        wanted = [[i for i, row in enumerate(f) if fresh or row is None] for f in found]
+        whole = all(len(w) == len(f) for w, f in zip(wanted, found, strict=True))
+        if fresh is None:
+            subsets = inputs if whole else map(self._subset, inputs, wanted, map(len, found))
+            fresh = self._compute(list(subsets))
+        if whole and not self._cache.accepts(training):
+            return fresh
+        for targets, indices, own_keys, own_rows in zip(fresh, wanted, keys, found, strict=True):
+            packed = layout.pack(targets)[: len(indices)]
+            self._cache.put([own_keys[i] for i in indices], packed, training)
+            for index, row in zip(indices, packed, strict=True):
+                own_rows[index] = row
+        return fresh if whole else [layout.unpack(f) for f in found]
+
+    def _subset(self, inputs: Tree, indices: list[int], size: int) -> Tree:
+        # Every replica needs a row, and XLA compiles anew for every size.
+        length = max(len(indices), 1)
+        if self._mode.xla:
+            length = min(1 << (length - 1).bit_length(), size)
+        return rows.take(inputs, indices + [0] * (length - len(indices)))
+
+    def _verify(self, inputs: Tree, often: bool) -> None:
+        """Opens the cache for the teacher as it is now."""
+        if self._identity is None:
+            self._identity = self._audit(inputs)
+        fingerprint = self._identity.fingerprint(often)
+        if fingerprint != self._cache.identity:
+            wasted = self._cache.hits == self._hits_at_opening
+            self._wasted_fills = self._wasted_fills + 1 if wasted else 0
+            if self._wasted_fills > 2:
+                raise UnsafeToCache("the teacher keeps changing")
+            self._cache.open(fingerprint)
+            self._hits_at_opening = self._cache.hits
+        self._verified = True
+
+    def _audit(self, inputs: Tree) -> Identity:
+        spec = tree.map_structure(
+            lambda x: tf.TensorSpec((None, *x.shape[1:]), x.dtype), inputs, none_is_leaf=False
+        )
+        function = tf.function(lambda x: self._summarize(self._pass.run(x)), autograph=False)
+        try:
+            traced = function.get_concrete_function(spec)
+        except (TypeError, ValueError) as error:
+            raise UnsafeToCache("the teacher needs a fixed batch size") from error
+        identity = Identity(traced)
+        rows.check_independent(traced, inputs, self._pass.is_coarse)
+        return identity

@@ -1,0 +1,149 @@
+"""A loss joined to the tensors that it compares."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+
+import keras
+import tensorflow as tf
+from keras import tree
+
+from keras_kd import weighting
+from keras_kd.heads import Head
+from keras_kd.losses.base import DistillationLoss
+from keras_kd.losses.logits import LogitLoss, check_logit_shapes
+from keras_kd.reader import Port, Reader, Reading
+from keras_kd.types import Tensor, Tree
+from keras_kd.weighting import Sum
+
+Readings = Mapping[str, Reading]
+
+
+@dataclasses.dataclass
+class Term:
+    """One loss on one set of taps. `teacher` and `student` are each a port or a tuple of ports."""
+
+    loss: DistillationLoss
+    teacher: Port | tuple[Port, ...]
+    student: Port | tuple[Port, ...]
+    head: str | None = None  # "softmax" or "sigmoid", where the taps score classes.
+    summarizes_late: bool = False
+
+    def build(self) -> None:
+        """Builds the loss from the taps' shapes, which also lets it check them."""
+        if isinstance(self.loss, LogitLoss):
+            check_logit_shapes(self.loss.name, self.ports[0].shape, self.ports[1].shape)
+        student, teacher = (
+            tree.map_structure(lambda port: keras.KerasTensor(port.shape), side)
+            for side in (self.student, self.teacher)
+        )
+        summary = _traced_shapes(self.loss.summarize, teacher)
+        values = self.loss(student, summary)
+        if tree.is_nested(values) or not values.shape:
+            raise ValueError(
+                f"Loss '{self.loss.name}' must return one value for each example or position; "
+                f"the Distiller reduces them. Received: {values}"
+            )
+        # A loss that pools over positions needs the padding of both models and of the sample
+        # weights, which the teacher's pass alone does not know.
+        padded = any(port.masked or len(port.shape) == 3 for port in self.ports)
+        self.summarizes_late = padded and len(values.shape) < len(self.ports[0].shape) - 1
+
+    @property
+    def ports(self) -> list[Port]:
+        return tree.flatten((self.teacher, self.student))
+
+    def target(self, readings: Readings) -> Tree:
+        """The teacher's half of the term."""
+        features = self._features(self.teacher, readings)
+        summary = features if self.summarizes_late else self.loss.summarize(features)
+        return {"summary": summary, "masks": masks_of(self.teacher, readings)}
+
+    def evaluate(
+        self, readings: Readings, target: Tree, weights: Tensor | None, step: Tensor
+    ) -> Sum:
+        student, summary = self._features(self.student, readings), target["summary"]
+        masks = [*masks_of(self.student, readings), *target["masks"]]
+        padding = masks if weights is None or weights.shape.rank < 2 else [*masks, weights]
+        mask = weighting.joint_mask(padding, tree.flatten(student)[0][..., 0]) if padding else None
+        if self.summarizes_late:
+            student, summary = tree.map_structure(lambda x: _zero(x, padding), (student, summary))
+            summary = self.loss.summarize(summary)
+        offered = {"step": step, "mask": mask, "head": self.head}
+        taken = inspect.signature(self.loss.call).parameters
+        values = self.loss(student, summary, **{k: v for k, v in offered.items() if k in taken})
+        return weighting.reduce(values, masks, weights)
+
+    def _feature(self, port: Port, readings: Readings) -> Tensor:
+        """The port's feature. Scores of classes come as logits, whatever the model ends in."""
+        # Inside a model, a softmax or a sigmoid is an activation like any other.
+        is_head = port.output_index is not None or isinstance(self.loss, LogitLoss)
+        squashed = port.head is Head.SOFTMAX or (port.head is Head.SIGMOID and self.head)
+        return port.feature(readings[port.key], as_logits=bool(is_head and squashed))
+
+    def _features(self, ports: Tree, readings: Readings) -> Tree:
+        return tree.map_structure(lambda port: self._feature(port, readings), ports)
+
+
+def connect(losses: Sequence[DistillationLoss], teacher: Reader, student: Reader) -> list[Term]:
+    """Gives each loss its ports, and builds it. A loss with no taps gets a term for each output."""
+    terms = []
+    for loss in losses:
+        if loss.teacher_layer is None and loss.student_layer is None:
+            pairs = paired_outputs(teacher, student)
+            if not pairs:
+                raise ValueError(
+                    f"Loss '{loss.name}' cannot tell which outputs belong together: the teacher "
+                    f"has {_names(teacher)} and the student has {_names(student)}. Name the two "
+                    'that it should compare, as in `SoftTarget(output=("a", "b"))`.'
+                )
+        else:
+            pairs = [(_ports(teacher, loss.teacher_layer), _ports(student, loss.student_layer))]
+        terms += [Term(loss, *pair) for pair in pairs]
+    for term in terms:
+        term.build()
+    return terms
+
+
+def paired_outputs(teacher: Reader, student: Reader) -> list[tuple[Port, Port]]:
+    """Each output of the student with the teacher's of that name, or else of that position."""
+    by_name = {port.name: port for port in teacher.outputs}
+    keyed = [isinstance(x.output_specs, Mapping) and len(x.outputs) > 1 for x in (teacher, student)]
+    same_count = len(teacher.outputs) == len(student.outputs)
+    unique = len(by_name) == len(teacher.outputs)
+    if unique and all(port.name in by_name for port in student.outputs):
+        return [(by_name[port.name], port) for port in student.outputs]
+    if same_count and not any(keyed):
+        return list(zip(teacher.outputs, student.outputs, strict=True))
+    return []
+
+
+def _ports(reader: Reader, taps: Tree) -> Tree:
+    if isinstance(taps, tuple):
+        return tuple(_ports(reader, tap) for tap in taps)
+    if taps is not None:
+        return reader.ports[taps]
+    if len(reader.outputs) > 1:
+        raise ValueError(
+            f"The {reader.role} has several outputs, {_names(reader)}. Name one in place of None."
+        )
+    return reader.outputs[0]
+
+
+def _names(reader: Reader) -> list[str]:
+    return [port.name for port in reader.outputs]
+
+
+def masks_of(ports: Tree, readings: Readings) -> list[Tensor]:
+    return [readings[port.key].mask for port in tree.flatten(ports) if port.masked]
+
+
+def _zero(feature: Tensor, masks: Sequence[Tensor]) -> Tensor:
+    keep = weighting.joint_mask(masks, feature[..., 0])
+    return feature if keep is None else tf.where(keep[..., None], feature, 0.0)
+
+
+def _traced_shapes(function: Callable, inputs: Tree) -> Tree:
+    specs = tree.map_structure(lambda x: tf.TensorSpec(x.shape, x.dtype), inputs)
+    outputs = tf.function(function, autograph=False).get_concrete_function(specs).structured_outputs
+    return tree.map_structure(lambda x: keras.KerasTensor(tuple(x.shape), x.dtype.name), outputs)

@@ -1,0 +1,233 @@
+"""Keras's `compile`, `fit` and `evaluate`, joined to the plan and the teacher."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras import tree
+from keras.utils import unpack_x_y_sample_weight
+
+from keras_kd import arguments, distribute, taps
+from keras_kd.interception import all_layers
+from keras_kd.internals import ModelWithHooks
+from keras_kd.loop import Batch, Loop, as_tensors
+from keras_kd.plan import Plan, Side, Wiring, spec_of
+from keras_kd.teacher.chance import ChanceCheck
+from keras_kd.teacher.targets import TeacherTargets
+from keras_kd.types import Tensor, Tree
+
+_BATCH_HOOKS = [f"on_{x}batch_{y}" for x in ("", "train_", "test_") for y in ("begin", "end")]
+
+
+class Trainer(ModelWithHooks):
+    """The Distiller's life cycle. The first batch after `compile` makes the plan."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.optimizer: Any = None
+        self.plan: Any = None
+        self._teacher_targets: Any = None
+        self._chance = ChanceCheck()
+        self._teacher_may_change_any_step = False
+        self.built = True  # It has no weights of its own; its parts are built on their data.
+
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        """As `keras.Model.compile`. `loss` is the loss on the labels, and may be left out."""
+        self.forget_compiled()
+        with self.distribute_strategy.scope():
+            super().compile(*args, **kwargs)
+        self.plan = self._teacher_targets = None
+        distribute.check(self.distribute_strategy, {"optimizer": self.optimizer})
+
+    def compile_from_config(self, config: dict[str, Any]) -> None:
+        self.compile(**keras.saving.deserialize_keras_object(config))
+
+    def fit(self, *args: Any, **kwargs: Any) -> keras.callbacks.History:
+        """As `keras.Model.fit`."""
+        call = inspect.signature(super().fit).bind(*args, **kwargs)
+        validation = call.arguments.get("validation_data")
+        if self.needs_labels and validation is not None:
+            arguments.check_validation_labels(validation)
+        callbacks = call.arguments.get("callbacks")
+        if not isinstance(callbacks, keras.callbacks.CallbackList):
+            call.arguments["callbacks"] = distribute.worker_callbacks(
+                self.distribute_strategy, _listed(callbacks)
+            )
+        self._set_monitor_modes(_listed(callbacks))
+        self.teacher_cache.wake()
+        with self._running_with(_listed(callbacks)):
+            return super().fit(*call.args, **call.kwargs)
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        """As `keras.Model.evaluate`."""
+        call = inspect.signature(super().evaluate).bind(*args, **kwargs)
+        with self._running_with(_listed(call.arguments.get("callbacks"))):
+            return super().evaluate(*args, **kwargs)
+
+    def make_train_function(self, force: bool = False) -> None:
+        if self.train_function is None or force:
+            self.train_function: Loop | None = self._loop("train_step", training=True)
+
+    def make_test_function(self, force: bool = False) -> None:
+        if self.test_function is None or force:
+            self.test_function: Loop | None = self._loop("test_step", training=False)
+
+    @property
+    def metrics(self) -> list[keras.Metric]:
+        ledger = [self.plan.objective.ledger] if self.plan else []
+        return ledger + self.metrics_besides_losses()
+
+    def reset_metrics(self) -> None:
+        # Keras calls this before every pass over data, which is when callbacks have just run.
+        super().reset_metrics()
+        self._end_pass()
+
+    def before_callbacks(self, batch_spec: Tree) -> None:
+        # `BackupAndRestore` builds the optimizer before the first batch: it must see all weights.
+        x_spec = unpack_x_y_sample_weight(distribute.local_spec(batch_spec))[0]
+        models_built = taps.is_built(self.student) and taps.is_built(self.teacher)
+        known = all(_is_known(spec, not models_built) for spec in tree.flatten(x_spec))
+        if self.plan is None and known and any(map(_lacks_weights, self._parts())):
+            with self.distribute_strategy.scope():
+                self._wire(x_spec)
+
+    def _parts(self) -> list[keras.Layer]:
+        """The models, the losses, and any preprocessing that is a layer."""
+        parts = [self.teacher, self.teacher_preprocessing, self.student, self.student_preprocessing]
+        return [part for part in parts if isinstance(part, keras.Layer)] + self.distillation_losses
+
+    def build_optimizer(self) -> None:
+        if not self.optimizer.built:
+            with self.distribute_strategy.scope():
+                self.optimizer.build(self.trainable_variables)
+
+    def with_targets(self, data: Tree, training: bool) -> Batch:
+        """The batch with its targets. A caller of the steps other than `Loop` brings none."""
+        if isinstance(data, Batch) and data.targets is not None:
+            return data
+        batch = Batch(as_tensors(data))
+        if self.plan is None and not tf.executing_eagerly():
+            raise RuntimeError(
+                "The Distiller checks its models on a real batch first. Call `test_on_batch` once "
+                "before tracing its steps in your own `tf.function`."
+            )
+        if tf.executing_eagerly() and not isinstance(data, Batch):
+            self._prepare(batch, training)
+        batch.targets = self._teacher_targets.live(batch[0])
+        batch.share = getattr(data, "share", None)
+        return batch
+
+    def _loop(self, step_name: str, training: bool) -> Loop:
+        step = getattr(self, step_name)
+        # A subclass's step may change the batch or the teacher, so it runs the teacher itself.
+        stock = step.__module__ == "keras_kd.distiller"
+        fetch = self._fetch if stock else lambda batches, _: [None] * len(batches)
+        return Loop(self, step, self._prepare, fetch, training)
+
+    def _fetch(self, batches: Sequence[Tree], training: bool) -> Sequence[Tree]:
+        xs = [batch[0] for batch in batches]
+        targets = self._teacher_targets.fetch(xs, training, self._teacher_may_change_any_step)
+        if training and not self._chance.done and self.plan.label_index is not None:
+            self._chance.observe(
+                targets[0]["top"], tree.flatten(batches[0][1])[self.plan.label_index]
+            )
+        return targets
+
+    def _wire(self, x_spec: Tree) -> Wiring:
+        student = Side(self.student, self.student_preprocessing)
+        return Wiring(self._teacher, student, self.distillation_losses, x_spec, self.teacher_dtype)
+
+    def _prepare(self, batch: Tree, training: bool) -> None:
+        x, y, sample_weight = unpack_x_y_sample_weight(batch)
+        if self.needs_labels:
+            arguments.check_labels(y, "the data")
+        if self.plan is None:
+            with self.distribute_strategy.scope():
+                self._make_plan(x, y, sample_weight)
+        if training:
+            if not self.plan.active(self.trainable_weights):
+                raise ValueError(
+                    f"The student '{self.student.name}' has no trainable weight that the losses "
+                    "reach. Unfreeze it with `trainable = True`, or tap a later layer."
+                )
+            self.build_optimizer()
+
+    def _make_plan(self, x: Tree, y: Tree, sample_weight: Tree) -> None:
+        wiring = self._wire(spec_of(x))
+        plan = Plan(wiring, (x, y, sample_weight), self.match_labels, self.student_loss_weight)
+        self.build_compiled_metrics(y, wiring.student.output_specs)
+        arguments.check_nothing_shared(self.teacher, self.student)
+        metrics = self.metrics_besides_losses()
+        parts = {"teacher": self.teacher, "student": self.student}
+        distribute.check(
+            self.distribute_strategy, parts | {f"metric '{m.name}'": m for m in metrics}
+        )
+        others = [name for m in metrics for name in _log_keys(m)]
+        arguments.check_log_keys({loss.name for loss in self.distillation_losses}, others)
+        xla = self.jit_compile and all(x.supports_jit for x in all_layers(self.teacher))
+        self._teacher_targets = TeacherTargets(
+            wiring.frozen_pass,
+            plan.objective.targets,
+            self.teacher_cache,
+            self.distribute_strategy,
+            distribute.Mode(self.run_eagerly, xla),
+        )
+        self.plan = plan
+
+    def _end_pass(self) -> None:
+        self._chance.conclude()
+        if self._teacher_targets is not None:
+            self._teacher_targets.end_pass()
+
+    @contextlib.contextmanager
+    def _running_with(self, callbacks: Sequence[keras.callbacks.Callback]) -> Iterator[None]:
+        before = self._teacher_may_change_any_step
+        self._teacher_may_change_any_step = before or any(map(_runs_between_steps, callbacks))
+        try:
+            yield
+        finally:
+            self._teacher_may_change_any_step = before
+            self._end_pass()
+
+    def _set_monitor_modes(self, callbacks: Sequence[keras.callbacks.Callback]) -> None:
+        """Keras can guess only for `loss` and compiled metrics whether more is better."""
+        lower = {"student_loss", *(loss.name for loss in self.distillation_losses)}
+        for callback in callbacks:
+            if getattr(callback, "mode", None) == "auto":
+                key = str(getattr(callback, "monitor", "")).removeprefix("val_")
+                if key == "agreement" or key in lower:
+                    callback.mode = "min" if key in lower else "max"
+
+
+def _listed(callbacks: Any) -> list[keras.callbacks.Callback]:
+    if isinstance(callbacks, keras.callbacks.CallbackList):
+        return callbacks.callbacks
+    return tree.flatten(callbacks) if callbacks else []
+
+
+def _runs_between_steps(callback: keras.callbacks.Callback) -> bool:
+    """Whether the callback has a batch hook that neither Keras nor this package wrote."""
+    hooks = [getattr(callback, name) for name in _BATCH_HOOKS]
+    return not all(getattr(x, "__module__", "").startswith(("keras.", "keras_kd.")) for x in hooks)
+
+
+def _lacks_weights(part: keras.Layer) -> bool:
+    if taps.is_built(part):
+        return False
+    return type(part).build is not keras.Layer.build or bool(all_layers(part))
+
+
+def _is_known(spec: tf.TypeSpec | None, every_size: bool) -> bool:
+    """Whether a spec says enough to build on. A generator's or `py_function`'s may not."""
+    shape = getattr(spec, "shape", None)
+    if shape is None or shape.rank is None:
+        return False
+    needed = shape[1:] if every_size else shape[1:][-1:] if spec.dtype.is_floating else shape[:0]
+    return needed.is_fully_defined()
+
+
+def _log_keys(metric: keras.Metric) -> list[str]:
+    return [inner.name for inner in getattr(metric, "metrics", None) or [metric]]
