@@ -27,9 +27,9 @@ class Agreement:
         }
 
     def evaluate(self, readings: Readings, target: Tree, weights: Tensor | None) -> Sum:
-        same = tf.cast(self._decisions(self.student, readings) == target["classes"], tf.float32)
+        same = tf.equal(self._decisions(self.student, readings), target["classes"])
         masks = [*masks_of(self.student, readings), *target["masks"], weights]
-        return weighting.reduce(same, masks, None)
+        return weighting.reduce(tf.cast(same, tf.float32), masks, None)
 
     def _decisions(self, port: Port, readings: Readings) -> Tensor:
         logits = port.feature(readings[port.key], as_logits=port.head is Head.SIGMOID)

@@ -130,7 +130,9 @@ class Distiller(StoredModel):
         """Runs the student once, updates the logs, and returns this replica's part of the loss."""
         x, y, sample_weight = unpack_x_y_sample_weight(batch)
         inputs = preprocess(self.student_preprocessing, x, training)
-        y_pred, readings = self.plan.student.read(inputs, training)
+        with distribute.own_added_losses(self.student):
+            y_pred, readings = self.plan.student.read(inputs, training)
+        regularisers = self.student.losses
         self.update_compiled_metrics(
             *distribute.counted_rows((y, y_pred, sample_weight), batch.share)
         )
@@ -138,7 +140,7 @@ class Distiller(StoredModel):
             readings,
             batch.targets,
             self.match_labels(y, y_pred, sample_weight),
-            lambda: self.losses,
+            regularisers,
             sample_weight,
             step=0 if self.optimizer is None else tf.convert_to_tensor(self.optimizer.iterations),
             share=batch.share,

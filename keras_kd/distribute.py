@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -11,7 +11,8 @@ import numpy as np
 import tensorflow as tf
 from keras import tree
 
-from keras_kd.internals import attach_mask, mask_of
+from keras_kd.interception import all_layers, intercept
+from keras_kd.internals import added_losses, attach_mask, mask_of
 from keras_kd.types import Tensor, Tree
 
 Strategy = tf.distribute.Strategy
@@ -86,7 +87,8 @@ def split(strategy: Strategy, batch: Tree) -> tuple[Sequence[Tree], Sequence[Ten
     if replicas == 1:
         return batches, [None]
     local = len(strategy.extended.worker_devices)
-    batches = list(batches) * (local // len(batches))  # `train_on_batch` gives one batch to all.
+    if len(batches) < local:  # From `train_on_batch` and its kin.
+        batches = [*batches, *[_slice(batch, 0, 0)] * (local - 1)]
     sizes = np.concatenate(_exchange(strategy, [_rows(x) for x in batches]))
     if sizes.all():
         return batches, [tf.constant(1.0)] * local
@@ -102,7 +104,7 @@ def counted_rows(values: Tree, share: Tensor | None) -> Tree:
     """`values` without the rows that `split` copied, for metrics that take no weights."""
     if share is None:
         return values
-    end = tf.cast(share, tf.int32) * tf.shape(tree.flatten(values)[0])[0]
+    end = tf.where(share > 0, tf.int32.max, 0)
 
     def cut(x: Tensor) -> Tensor:
         rows = x[:end]
@@ -117,6 +119,24 @@ def total(values: Tensor) -> Tensor:
     """The sum over all replicas. Call it inside a step."""
     context = tf.distribute.get_replica_context()
     return context.all_reduce("SUM", values) if context.num_replicas_in_sync > 1 else values
+
+
+def own_added_losses(model: keras.Model) -> contextlib.AbstractContextManager:
+    """Keeps this replica's `add_loss` values apart from those of the other local replicas.
+
+    They share the layers' lists, and take turns wherever BatchNorm synchronises.
+    """
+    layers = [model, *all_layers(model)]
+
+    def keep(layer: keras.Layer, call: Callable, *args: Any, **kwargs: Any) -> Tree:
+        before = [(added_losses(x), added_losses(x)[:]) for x in layers]
+        output = call(*args, **kwargs)
+        for shared, own in before:
+            shared[:] = own
+        return output
+
+    several = tf.distribute.get_replica_context().num_replicas_in_sync > 1
+    return intercept([x for x in layers if several and getattr(x, "synchronized", False)], keep)
 
 
 def apply(optimizer: keras.Optimizer, gradients: Sequence[Tensor], weights: Sequence) -> None:
@@ -146,9 +166,22 @@ def step_function(model: keras.Model, step: Callable, mode: Mode) -> Callable:
             logs = _run(strategy, step, arguments)[0]
         return logs | model.get_metrics_result() if strategy.num_replicas_in_sync > 1 else logs
 
-    if _has_workers(strategy) and not mode.eager:
+    if strategy.num_replicas_in_sync > 1 and not mode.eager:
         return _TracedTogether(strategy, run)
     return _compiled(run, mode)
+
+
+def predict_function(model: keras.Model) -> Callable:
+    """Keras's `predict_function` for several replicas, none of which gets an empty batch."""
+    strategy = model.distribute_strategy
+    step = on_replicas(strategy, model.predict_step, Mode(model.run_eagerly, xla=False))
+
+    def predict(batch: Tree) -> Tree:
+        batches, shares = split(strategy, batch)
+        outputs = map(counted_rows, step(batches), shares)
+        return _gather(strategy, list(outputs))
+
+    return lambda batches: tree.map_structure(lambda *x: tf.concat(x, 0), *map(predict, batches))
 
 
 def worker_callbacks(strategy: Strategy, callbacks: Sequence[keras.callbacks.Callback]) -> list:
@@ -184,10 +217,10 @@ class _RestoreOnly(keras.callbacks.BackupAndRestore):
 
 
 class _TracedTogether:
-    """A `tf.function` that all workers retrace at once.
+    """A `tf.function` whose replicas all make the same all-reduces.
 
-    Workers number their all-reduces as they trace. If a new shape made one of them retrace
-    alone, the numbers would differ and the job would hang.
+    Workers number them as they trace, so a worker that retraced alone would hang the job. And
+    synchronised BatchNorm makes one fewer where the batch size is known, so it never is.
     """
 
     def __init__(self, strategy: Strategy, function: Callable) -> None:
@@ -196,7 +229,7 @@ class _TracedTogether:
 
     def __call__(self, arguments: Tree) -> Tree:
         leaves = tree.flatten_with_path(arguments)
-        specs = {path: tf.type_spec_from_value(x) for path, x in leaves if x is not None}
+        specs = {path: _any_rows(x) for path, x in leaves if x is not None}
         if specs.keys() == self._specs.keys():
             for path, old in self._specs.items():
                 specs[path] = specs[path].most_specific_common_supertype([old]) or specs[path]
@@ -205,6 +238,12 @@ class _TracedTogether:
             function = tf.function(self._function, autograph=False)
             self._specs, self._traced = specs, function.get_concrete_function(signature)
         return self._traced(arguments)
+
+
+def _any_rows(x: Tensor) -> tf.TypeSpec:
+    if isinstance(x, tf.Tensor) and x.shape.rank:
+        return tf.TensorSpec((None, *x.shape[1:]), x.dtype)
+    return tf.type_spec_from_value(x)
 
 
 def _compiled(function: Callable, mode: Mode) -> Callable:
@@ -254,30 +293,30 @@ def _exchange(strategy: Strategy, numbers: Sequence[int] | np.ndarray) -> list[n
 
 
 def _gather(strategy: Strategy, batches: Sequence[Tree]) -> Tree:
-    """The global batch. It travels as bytes, since collectives carry few dtypes."""
-    mine = _concat(batches)
+    """The global batch, in the data's order, from each local replica's part."""
+    parts = [part for batch in batches for part in _from_every_worker(strategy, batch)]
+    filled = [part for part in parts if _rows(part)] or parts[:1]
+    return tree.map_structure(lambda *x: tf.concat(x, 0), *filled, none_is_leaf=False)
+
+
+def _from_every_worker(strategy: Strategy, batch: Tree) -> list[Tree]:
+    """It travels as bytes, since collectives carry few dtypes."""
     if not _has_workers(strategy):
-        return mine
-    columns = []
-    for leaf in tf.nest.flatten(mine, expand_composites=True):
+        return [batch]
+    columns: list[Iterable] = []
+    for leaf in tf.nest.flatten(batch, expand_composites=True):
         if leaf is None:
             columns.append(itertools.repeat(None))
             continue
-        payloads = _exchange(strategy, np.frombuffer(tf.io.serialize_tensor(leaf).numpy(), "uint8"))
-        columns.append(
-            [tf.io.parse_tensor(x.astype("uint8").tobytes(), leaf.dtype) for x in payloads]
-        )
+        sent = np.frombuffer(tf.io.serialize_tensor(leaf).numpy(), "uint8")
+        received = [x.astype("uint8").tobytes() for x in _exchange(strategy, sent)]
+        columns.append([tf.io.parse_tensor(x, leaf.dtype) for x in received])
     rows = zip(*columns, strict=False)
-    return _concat([tf.nest.pack_sequence_as(mine, row, expand_composites=True) for row in rows])
+    return [tf.nest.pack_sequence_as(batch, row, expand_composites=True) for row in rows]
 
 
 def _rows(batch: Tree) -> int:
     return next(x for x in tree.flatten(batch) if x is not None).shape[0]
-
-
-def _concat(batches: Sequence[Tree]) -> Tree:
-    filled = [batch for batch in batches if _rows(batch)] or batches[:1]
-    return tree.map_structure(lambda *x: tf.concat(x, 0), *filled, none_is_leaf=False)
 
 
 def _slice(batch: Tree, begin: int, end: int) -> Tree:

@@ -28,6 +28,11 @@ def logits_of(tensor: Tensor) -> Tensor | None:
     return getattr(tensor, "_keras_logits", None)
 
 
+def added_losses(layer: keras.Layer) -> list[Tensor]:
+    """The very list to which the layer's `add_loss` appends."""
+    return layer._losses
+
+
 def variant(loss: keras.Loss, **changes: Any) -> keras.Loss:
     """A shallow copy with other attributes. `copy.copy` would save the loss and load it again."""
     twin = object.__new__(type(loss))
@@ -73,7 +78,7 @@ class ModelWithHooks(keras.Model):
         if compiled is None:
             return []
         if not compiled.built:
-            compiled(y, y_pred, sample_weight)
+            compiled(y, y_pred)
         matches = []
 
         def spy_on(entry: Any) -> Any:

@@ -1,6 +1,6 @@
 """The loss of a batch: the label loss, the terms and the regularisers, weighed and logged."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 from keras import tree
@@ -53,7 +53,7 @@ class Objective:
         readings: Readings,
         targets: Tree,
         matches: Sequence[LabelMatch],
-        regularisers: Callable[[], Sequence[Tensor]],
+        regularisers: Sequence[Tensor],
         sample_weight: Tree,
         step: Tensor,
         share: Tensor | None,
@@ -66,8 +66,9 @@ class Objective:
             weights = _weights_for(term.ports[-1], sample_weight)
             factor = (1 - alpha) * schedules.value_at(term.loss.weight, step)
             entries.append((factor, term.evaluate(readings, target, weights, step)))
+            regularisers = [*regularisers, *term.loss.losses]
         rows = tf.cast(tf.shape(next(iter(readings.values())).values)[0], tf.float32)
-        penalty = sum(tf.reduce_sum(tf.cast(x, tf.float32)) for x in regularisers())
+        penalty = sum(tf.reduce_sum(tf.cast(x, tf.float32)) for x in regularisers)
         entries.append((1.0, Sum(penalty * rows, rows)))
         if self.agreement:
             weights = _weights_for(self.agreement.student, sample_weight)

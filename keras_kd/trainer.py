@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 from keras import tree
 from keras.utils import unpack_x_y_sample_weight
@@ -51,6 +52,10 @@ class Trainer(ModelWithHooks):
         validation = call.arguments.get("validation_data")
         if self.needs_labels and validation is not None:
             arguments.check_validation_labels(validation)
+        if isinstance(validation, tuple | list) and len(validation) == 3:
+            x, y, weights = validation
+            call.arguments["validation_data"] = x, self._labels_for(y, weights), weights
+        call.arguments["y"] = self._labels_for(*map(call.arguments.get, ("y", "sample_weight")))
         callbacks = call.arguments.get("callbacks")
         if not isinstance(callbacks, keras.callbacks.CallbackList):
             call.arguments["callbacks"] = distribute.worker_callbacks(
@@ -64,16 +69,25 @@ class Trainer(ModelWithHooks):
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         """As `keras.Model.evaluate`."""
         call = inspect.signature(super().evaluate).bind(*args, **kwargs)
+        call.arguments["y"] = self._labels_for(*map(call.arguments.get, ("y", "sample_weight")))
         with self._running_with(_listed(call.arguments.get("callbacks"))):
-            return super().evaluate(*args, **kwargs)
+            return super().evaluate(*call.args, **call.kwargs)
 
     def make_train_function(self, force: bool = False) -> None:
+        if not any(map(_lacks_weights, self._parts())):
+            self.build_optimizer()  # `BackupAndRestore` would do it outside the strategy's scope.
         if self.train_function is None or force:
             self.train_function: Loop | None = self._loop("train_step", training=True)
 
     def make_test_function(self, force: bool = False) -> None:
         if self.test_function is None or force:
             self.test_function: Loop | None = self._loop("test_step", training=False)
+
+    def make_predict_function(self, force: bool = False) -> None:
+        if self.distribute_strategy.num_replicas_in_sync == 1:
+            super().make_predict_function(force)
+        elif self.predict_function is None or force:
+            self.predict_function: Callable | None = distribute.predict_function(self)
 
     @property
     def metrics(self) -> list[keras.Metric]:
@@ -119,6 +133,12 @@ class Trainer(ModelWithHooks):
         batch.targets = self._teacher_targets.live(batch[0])
         batch.share = getattr(data, "share", None)
         return batch
+
+    def _labels_for(self, y: Tree, sample_weight: Tree) -> Tree:
+        """Keras drops the sample weights of arrays without labels, so those get empty ones."""
+        if y is not None or sample_weight is None or self.needs_labels:
+            return y
+        return tree.map_structure(lambda w: np.zeros((len(w), 0), "float32"), sample_weight)
 
     def _loop(self, step_name: str, training: bool) -> Loop:
         step = getattr(self, step_name)

@@ -29,7 +29,7 @@ def reduce(values: Tensor, masks: Iterable[Tensor | None], weights: Tensor | Non
 
 def joint_mask(masks: Iterable[Tensor | None], like: Tensor) -> Tensor | None:
     """True where no mask is false or zero, in the shape of `like`. `None` if there is no mask."""
-    aligned = [align(mask, like) != 0 for mask in masks if mask is not None]
+    aligned = [tf.not_equal(align(mask, like), 0) for mask in masks if mask is not None]
     if not aligned:
         return None
     return tf.reduce_all([tf.broadcast_to(mask, tf.shape(like)) for mask in aligned], axis=0)
@@ -48,7 +48,7 @@ def align(weights: Tensor, values: Tensor) -> Tensor:
     elif not (wanted.is_fully_defined() and weights.shape[1:].is_fully_defined()):
         given, shape = weights, tf.shape(values)[:shared]
         weights = tf.cond(
-            tf.reduce_all(tf.shape(given) == shape),
+            tf.reduce_all(tf.equal(tf.shape(given), shape)),
             lambda: given,
             lambda: tf.broadcast_to(_expand(_collapse(given, 1), shared), shape),
         )
@@ -64,7 +64,7 @@ def _collapse(weights: Tensor, rank: int) -> Tensor:
     if weights.shape.rank <= rank:
         return weights
     axes = list(range(rank, weights.shape.rank))
-    nonzero = tf.reduce_sum(_floats(weights != 0), axes)
+    nonzero = tf.reduce_sum(_floats(tf.not_equal(weights, 0)), axes)
     return tf.math.divide_no_nan(tf.reduce_sum(weights, axes), nonzero)
 
 

@@ -110,7 +110,7 @@ class SoftTarget(LogitLoss):
             log_q = ops.take_along_axis(log_q, classes, axis=-1)
         p = ops.exp(log_p)
         # A class that is ruled out with a logit of -inf adds 0, not NaN.
-        return temperature**2 * ops.sum(p * ops.where(p == 0, 0.0, log_p - log_q), axis=-1)
+        return temperature**2 * ops.sum(p * ops.where(ops.equal(p, 0), 0.0, log_p - log_q), axis=-1)
 
     def get_config(self) -> dict[str, Any]:
         temperature = keras.saving.serialize_keras_object(self.temperature)

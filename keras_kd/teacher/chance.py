@@ -22,7 +22,7 @@ class ChanceCheck:
     def observe(self, top: Tree, y: Tensor) -> None:
         """Takes the teacher's decisions, as `Agreement.target` gives them, and the labels."""
         answers, labels = np.asarray(top["classes"]), np.asarray(y)
-        if labels.dtype.kind not in "biuf":
+        if labels.dtype.kind not in "biuf" or not labels.size:
             self.done = True
             return
         if labels.size != answers.size and labels.shape[:-1] == answers.shape:

@@ -1,0 +1,117 @@
+"""Small models and data that many tests share."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import keras
+import numpy as np
+from keras import layers
+
+import keras_kd as kd
+
+ROOT = Path(__file__).parent.parent
+CLASSES = 5
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).normal(size=shape).astype("float32")
+
+
+def integers(high, *shape, seed=0):
+    return np.random.default_rng(seed).integers(high, size=shape)
+
+
+def seeded(model, seed):
+    """Gives `model` weights that depend on `seed` alone, with no bias left at zero."""
+    rng = np.random.default_rng(seed)
+    for weight in model.weights:
+        value = rng.normal(scale=0.4, size=weight.shape)
+        weight.assign(np.abs(value) + 0.5 if "variance" in weight.name else value)
+    return model
+
+
+def chain(shape, *stack, seed=0, dtype=None):
+    return seeded(keras.Sequential([keras.Input(shape, dtype=dtype), *stack]), seed)
+
+
+def mlp(seed, width=8, classes=CLASSES, activation=None, after=(), shape=(6,), **hidden):
+    first = layers.Dense(width, "tanh", name="hidden", **hidden)
+    return chain(shape, first, layers.Dense(classes, activation, name="head"), *after, seed=seed)
+
+
+def cnn(seed, width=4, norm=None):
+    return chain(
+        (8, 8, 3),
+        layers.Conv2D(width, 3, padding="same", name="first"),
+        layers.BatchNormalization(synchronized=norm == "synchronized")
+        if norm
+        else layers.Identity(),
+        layers.Conv2D(width + 1, 3, 2, padding="same", activation="tanh", name="second"),
+        layers.Flatten(),
+        layers.Dense(CLASSES, name="head"),
+        seed=seed,
+    )
+
+
+def every_loss():
+    """One of each loss, for two `cnn`s."""
+    return [
+        kd.losses.SoftTarget(),
+        kd.losses.LogitMatching(weight=0.1),
+        kd.losses.Hint("second", "second"),
+        kd.losses.FSP(("first", "second"), ("first", "second")),
+        kd.losses.MMD("second", "first", weight=5.0),
+    ]
+
+
+def from_logits(**kwargs):
+    return keras.losses.SparseCategoricalCrossentropy(from_logits=True, **kwargs)
+
+
+def compiled(teacher, student, losses=None, loss=None, optimizer=None, compile=None, **kwargs):
+    distiller = kd.Distiller(teacher, student, losses, **kwargs)
+    distiller.compile(optimizer or keras.optimizers.SGD(0.1), loss, **(compile or {}))
+    return distiller
+
+
+def logs_of(distiller, *data, **kwargs):
+    return distiller.evaluate(*data, verbose=0, return_dict=True, **kwargs)
+
+
+def fit(model, *data, **kwargs):
+    return model.fit(*data, **{"verbose": 0, "shuffle": False, **kwargs}).history
+
+
+def feature(model, name, x):
+    return keras.Model(model.inputs[0], model.get_layer(name).output)(x).numpy()
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    keras.tree.assert_same_paths(actual, expected)
+    pairs = zip(keras.tree.flatten_with_path(actual), keras.tree.flatten(expected), strict=True)
+    for (path, a), b in pairs:
+        np.testing.assert_allclose(a, b, tolerance, tolerance, equal_nan=False, err_msg=str(path))
+
+
+def start(*arguments, cwd=None, **environment):
+    """Starts Python, with the test helpers on its path."""
+    return subprocess.Popen(
+        [sys.executable, *map(str, arguments)],
+        cwd=cwd,
+        env={**os.environ, "PYTHONPATH": str(ROOT / "tests"), **environment},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+
+
+def finish(process, code=0):
+    """Waits for a process, checks its exit code, and returns what it printed."""
+    try:
+        output, _ = process.communicate(timeout=150)
+    finally:
+        process.kill()
+    assert process.returncode == code, output[-4000:]
+    return output

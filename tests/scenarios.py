@@ -1,0 +1,118 @@
+"""Runs that must give one device's result under any strategy. As a script, it is one worker."""
+
+import os
+import pickle
+import sys
+from pathlib import Path
+
+import keras
+import numpy as np
+import tensorflow as tf
+from helpers import (
+    CLASSES,
+    chain,
+    cnn,
+    compiled,
+    every_loss,
+    fit,
+    from_logits,
+    integers,
+    logs_of,
+    mlp,
+    normal,
+)
+from keras import layers
+
+import keras_kd as kd
+
+X, Y = normal(15, 6), integers(CLASSES, 15)
+
+
+def results(distiller, *data, **kwargs):
+    history = fit(distiller, *data, epochs=2, **kwargs)
+    return {"history": history, "weights": distiller.get_weights()}
+
+
+def images(strategy):
+    """Every loss, with uneven batches of 7 and a last one of 1 row, which leaves replicas empty."""
+    x = normal(15, 8, 8, 3)
+    with strategy.scope():
+        student = cnn(2, norm="synchronized")
+        student.get_layer("head").kernel.regularizer = keras.regularizers.L2()
+        for name in "first", "second":
+            student.get_layer(name).activity_regularizer = keras.regularizers.L2(1e-3)
+        metrics = {
+            "metrics": ["accuracy"],
+            "weighted_metrics": ["sparse_top_k_categorical_accuracy"],
+        }
+        optimizer = keras.optimizers.SGD(0.02, momentum=0.5)
+        distiller = compiled(cnn(1, 6), student, every_loss(), from_logits(), optimizer, metrics)
+    data = {"sample_weight": normal(15) ** 2, "batch_size": 7, "validation_data": (x[:8], Y[:8])}
+    return results(distiller, x, Y, **data) | {
+        "predictions": distiller.predict(x, batch_size=7, verbose=0),
+        "cached": distiller.teacher_cache.hits > 0,
+    }
+
+
+def sequences(strategy):
+    """Masks, batches of changing length, sparse gradients and clipping."""
+
+    def batches():
+        for rows, length in (6, 4), (6, 6), (5, 6), (2, 3):
+            tokens = integers(4, rows, length, seed=length)
+            yield tokens, integers(CLASSES, rows, length), normal(rows, length) ** 2
+
+    def tagger(seed):
+        stack = [layers.Embedding(4, 3 + seed, mask_zero=True, name="first"), layers.Dense(CLASSES)]
+        return chain((None,), *stack, seed=seed, dtype="int32")
+
+    specs = tuple(tf.TensorSpec((None, None), dtype) for dtype in ("int32", "int32", "float32"))
+    with strategy.scope():
+        losses = [kd.losses.SoftTarget(), kd.losses.MMD("first", "first")]
+        optimizer = keras.optimizers.SGD(1.0, global_clipnorm=0.05)
+        distiller = compiled(tagger(1), tagger(2), losses, from_logits(), optimizer)
+    return results(distiller, tf.data.Dataset.from_generator(batches, output_signature=specs))
+
+
+def options(strategy):
+    """A summed label loss, an activity regulariser, several steps a call, AdamW and EMA."""
+    with strategy.scope():
+        student = mlp(2, activity_regularizer="l2", kernel_constraint="unit_norm")
+        optimizer = keras.optimizers.AdamW(0.01, 0.1, epsilon=1e-3, clipvalue=0.1, use_ema=True)
+        settings = {"steps_per_execution": 2}
+        distiller = compiled(
+            mlp(1), student, None, from_logits(reduction="sum"), optimizer, settings
+        )
+    data = tf.data.Dataset.from_tensor_slices((X, Y)).batch(6)
+    return results(distiller, data) | {"logs": logs_of(distiller, data)}
+
+
+def overflow(strategy):
+    """The last row overflows float16, on one replica only: every replica must skip the step."""
+    with strategy.scope():
+        student = chain((6,), layers.Dense(CLASSES, dtype="mixed_float16"), seed=2)
+        distiller = compiled(mlp(1), student)
+    fit(distiller, X[:6], sample_weight=np.array([1, 1, 1, 1, 1, 1e6], "float32"))
+    return {"weights": distiller.get_weights(), "scale": distiller.optimizer.dynamic_scale.numpy()}
+
+
+SCENARIOS = {scenario.__name__: scenario for scenario in (images, sequences, options, overflow)}
+
+
+def run(name, strategy):
+    keras.utils.set_random_seed(0)
+    return SCENARIOS[name](strategy)
+
+
+if __name__ == "__main__":
+    strategy = tf.distribute.MultiWorkerMirroredStrategy()
+    folder = Path(sys.argv[1], os.environ["WORKER"])
+    folder.mkdir()
+    (folder / "results").write_bytes(
+        pickle.dumps({name: run(name, strategy) for name in SCENARIOS})
+    )
+    with strategy.scope():
+        distiller = compiled(mlp(1), mlp(2))
+    fit(distiller, X, callbacks=[kd.callbacks.StudentCheckpoint(folder / "student.keras")])
+    distiller.save(folder / "distiller.keras")
+    distiller.export(folder / "served", verbose=False)

@@ -1,0 +1,211 @@
+"""One contract for every loss, then what is particular to each."""
+
+import functools
+import json
+
+import keras
+import numpy as np
+import oracle
+import pytest
+import tensorflow as tf
+from helpers import assert_close, normal
+
+from keras_kd.losses import FSP, MMD, Hint, LogitMatching, SoftTarget
+
+
+def unweighted(formula, **settings):
+    return lambda student, teacher, weights: formula(student, teacher, **settings)
+
+
+def mmd_case(student, teacher, **settings):
+    return lambda: MMD("t", "s", **settings), unweighted(oracle.mmd, **settings), student, teacher
+
+
+def hint_case(student, teacher, distance="mse"):
+    formula = functools.partial(oracle.hint, distance=distance)
+    return lambda: Hint("t", "s", distance), formula, student, teacher
+
+
+def fsp_case(student, teacher):
+    return lambda: FSP(("a", "b"), ("c", "d")), oracle.fsp, student, teacher
+
+
+def top_two(student, teacher):
+    kept = teacher >= np.sort(teacher, axis=-1)[..., -2:-1]
+    return oracle.soft_target(student, np.where(kept, teacher, -1e9))
+
+
+# name: (the loss, its formula, the student's shape, the teacher's shape), without the batch
+CASES = {
+    "soft": (lambda: SoftTarget(3.0), unweighted(oracle.soft_target, temperature=3), (7,), (7,)),
+    "soft, sequence": (SoftTarget, unweighted(oracle.soft_target), (4, 7), (4, 7)),
+    "soft, sigmoid": (
+        lambda: SoftTarget(head="sigmoid"),
+        unweighted(oracle.bernoulli_soft_target),
+        (7,),
+        (7,),
+    ),
+    "soft, top k": (lambda: SoftTarget(top_k=2), unweighted(top_two), (4, 7), (4, 7)),
+    "logit matching": (LogitMatching, unweighted(oracle.logit_matching), (7,), (7,)),
+    "hint": hint_case((7,), (7,)),
+    "hint, 8 against 1": hint_case((8,), (1,)),
+    "hint, rank 3": hint_case((4, 2), (7, 3)),
+    "hint, rank 4, cosine": hint_case((6, 5, 2), (3, 4, 3), "cosine"),
+    "hint, rank 5": hint_case((2, 3, 4, 3), (3, 3, 2, 3)),
+    "fsp": fsp_case([(4, 4, 2), (2, 2, 3)], [(8, 8, 2), (4, 4, 3)]),
+    "fsp, adapters, odd sizes": fsp_case([(7, 5, 2), (4, 3, 3)], [(3, 3, 4), (5, 4, 5)]),
+    "fsp, rank 2": fsp_case([(2,), (3,)], [(2,), (4,)]),
+    "fsp, rank 5": fsp_case([(2, 4, 4, 2), (2, 2, 2, 3)], [(2, 2, 2, 3), (2, 2, 2, 3)]),
+    "mmd, by channel": mmd_case((4, 4, 3), (4, 4, 5)),
+    "mmd, by position": mmd_case((4, 3, 3), (2, 2, 9)),
+    "mmd, cubic": mmd_case((6, 3), (6, 9), degree=3, offset=0.5),
+    "mmd, linear": mmd_case((2, 3, 2, 3), (2, 2, 4, 5), kernel="linear"),
+    "mmd, gaussian": mmd_case((4, 4, 3), (3, 3, 5), kernel="gaussian"),
+    "mmd, fixed sigma": mmd_case((4, 4, 3), (4, 4, 5), kernel="gaussian", sigma=0.7),
+}
+
+
+def features(shapes, seed):
+    if isinstance(shapes, list):
+        return tuple(features(shape, seed + i) for i, shape in enumerate(shapes))
+    return tf.constant(normal(3, *shapes, seed=seed))
+
+
+def value_and_gradients(loss, student, teacher):
+    with tf.GradientTape() as tape:
+        tape.watch(student)
+        values = loss(student, loss.summarize(teacher))
+    gradients = tape.gradient(values, keras.tree.flatten(student) + loss.trainable_weights)
+    return values, [tf.convert_to_tensor(gradient) for gradient in gradients]
+
+
+@pytest.mark.parametrize("case", CASES)
+class TestContract:
+    @pytest.fixture(autouse=True)
+    def inputs(self, case):
+        make, self.formula, student, teacher = CASES[case]
+        self.loss, self.student, self.teacher = make(), features(student, 1), features(teacher, 5)
+
+    def run(self, student=None, teacher=None):
+        student = self.student if student is None else student
+        return value_and_gradients(self.loss, student, self.teacher if teacher is None else teacher)
+
+    def test_equals_its_formula(self):
+        for seed in range(3):
+            student, teacher = keras.tree.map_structure(
+                lambda x, seed=seed: normal(*x.shape, seed=seed + int(tf.size(x))) * (1 + seed) + x,
+                (self.student, self.teacher),
+            )
+            values, _ = self.run(student, teacher)
+            arrays = keras.tree.map_structure(oracle.f64, (student, teacher))
+            assert values.dtype == tf.float32
+            assert_close(values, self.formula(*arrays, self.loss.get_weights()), 2e-5)
+
+    @pytest.mark.parametrize("scales", [(0, 0), (0, 1), (1, 0), (300, 300), (1e4, 1e4)])
+    def test_is_finite_at_zero_and_at_huge_inputs(self, scales):
+        student, teacher = (
+            keras.tree.map_structure(lambda x, scale=scale: x * scale, side)
+            for side, scale in zip((self.student, self.teacher), scales, strict=True)
+        )
+        assert all(np.isfinite(x).all() for x in keras.tree.flatten(self.run(student, teacher)))
+
+    def test_survives_a_config_round_trip(self):
+        self.loss.weight, expected = 2.5, self.run()
+        config = json.loads(json.dumps(keras.saving.serialize_keras_object(self.loss)))
+        twin = keras.saving.deserialize_keras_object(config)
+        twin.set_weights(self.loss.get_weights())
+        assert twin.get_config() == self.loss.get_config()
+        assert_close(value_and_gradients(twin, self.student, self.teacher), expected)
+
+    def test_is_the_same_under_xla(self):
+        expected = self.run()
+        assert_close(tf.function(self.run, jit_compile=True)(self.student, self.teacher), expected)
+
+    def test_is_the_same_with_sizes_unknown_until_run(self):
+        expected, arguments = self.run(), (self.student, self.teacher)
+        specs = keras.tree.map_structure(
+            lambda x: tf.TensorSpec([None] * (x.ndim - 1) + [x.shape[-1]]), arguments
+        )
+        assert_close(tf.function(self.run, input_signature=specs)(*arguments), expected)
+
+    def test_summarizes_each_row_by_itself(self):
+        last_row = functools.partial(keras.tree.map_structure, lambda x: x[-1:])
+        summary = self.loss.summarize(self.teacher)
+        assert_close(self.loss.summarize(last_row(self.teacher)), last_row(summary))
+
+
+def test_soft_targets_meet_logit_matching_as_the_temperature_grows():
+    student, teacher = features((10,), 1), features((10,), 2)
+    limit = LogitMatching()(student, teacher)
+    gaps = [np.abs(SoftTarget(t)(student, teacher) / limit - 1).max() for t in (1, 10, 100)]
+    assert gaps == sorted(gaps, reverse=True)
+    assert gaps[-1] < 0.01
+
+
+@pytest.mark.parametrize(("size", "temperature"), [(100, 1.0), (1e4, 4.0), (3, 0.05)])
+def test_soft_targets_are_exact_at_extreme_logits(size, temperature):
+    student = tf.constant([[size, -size, 0.0]])
+    values, (gradient,) = value_and_gradients(SoftTarget(temperature), student, -student)
+    assert_close(values, np.array([2 * size * temperature]))
+    assert_close(gradient, temperature * np.array([[1.0, -1.0, 0.0]]))
+
+
+def test_a_class_ruled_out_by_minus_infinity_adds_nothing():
+    student, teacher = tf.constant([[1.0, 2.0, -np.inf]]), tf.constant([[0.5, -1.0, -np.inf]])
+    values, (gradient,) = value_and_gradients(SoftTarget(), student, teacher)
+    assert_close(values, oracle.soft_target(student[:, :2], teacher[:, :2]))
+    assert np.isfinite(gradient).all()
+
+
+@pytest.mark.parametrize("kernel", ["linear", "polynomial", "gaussian"])
+def test_mmd_is_exact_with_a_dead_channel_and_ignores_order_and_scale(kernel):
+    student, teacher = normal(2, 3, 3, 4, seed=1), normal(2, 3, 3, 6)
+    student[..., 0] = teacher[..., 1] = 0
+    values, (gradient,) = value_and_gradients(
+        MMD(kernel=kernel), tf.constant(300 * student[..., ::-1]), teacher
+    )
+    assert_close(values, oracle.mmd(student, teacher, kernel))
+    assert np.abs(gradient).max() < 1
+
+
+def test_the_gaussian_width_is_constant_in_the_gradient():
+    student, teacher = features((4, 3), 1)[:1], features((4, 5), 2)[:1]
+    s, t = (oracle.unit(oracle.f64(x[0]).T, -1) for x in (student, teacher))
+    fixed = MMD(kernel="gaussian", sigma=np.linalg.norm(t[:, None] - s[None], axis=-1).mean())
+    assert_close(
+        value_and_gradients(MMD(kernel="gaussian"), student, teacher),
+        value_and_gradients(fixed, student, teacher),
+    )
+
+
+def test_a_loss_refuses_other_widths_than_it_was_built_for():
+    loss = Hint()
+    loss(normal(2, 8), normal(2, 8))
+    with pytest.raises(ValueError, match="built for other widths"):
+        loss(normal(2, 8), normal(2, 1))
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: SoftTarget(0), "`temperature` must be a number above 0.*temperature=0"),
+        (lambda: SoftTarget("4"), "temperature='4'"),
+        (lambda: SoftTarget(float("nan")), "temperature=nan"),
+        (lambda: SoftTarget(weight=-1), "`weight` must be a number of at least 0"),
+        (lambda: SoftTarget(head="tanh"), "`head` must be one of.*'sigmoid'.*head='tanh'"),
+        (lambda: SoftTarget(top_k=0), "top_k=0"),
+        (lambda: SoftTarget(output=("a", "b", "c")), "`output` must name one output"),
+        (lambda: Hint(distance="l1"), "`distance` must be one of"),
+        (lambda: Hint(keras.layers.Dense(1)), "`teacher_layer` must be a layer's name"),
+        (lambda: FSP("ab", ("a", "b")), "`teacher_layers` must be a pair"),
+        (lambda: MMD(kernel="rbf"), "'gaussian'.*kernel='rbf'"),
+        (lambda: MMD(degree=1.5), "degree=1.5"),
+        (lambda: MMD(offset=-1), "offset=-1"),
+        (lambda: MMD(sigma=0), "sigma=0"),
+        (lambda: MMD().summarize(normal(2, 4)), "Use `Hint` for vectors"),
+        (lambda: Hint()(normal(2, 4), normal(2, 3, 4)), "same rank"),
+    ],
+)
+def test_bad_arguments_are_named(make, message):
+    with pytest.raises(ValueError, match=message):
+        make()
