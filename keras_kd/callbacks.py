@@ -22,6 +22,9 @@ class StudentCheckpoint(keras.callbacks.ModelCheckpoint):
         **kwargs: As for `keras.callbacks.ModelCheckpoint`.
     """
 
+    monitor: str
+    best: float | None
+
     def __init__(
         self,
         filepath: str | os.PathLike,

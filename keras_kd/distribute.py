@@ -4,18 +4,19 @@ import contextlib
 import itertools
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import keras
 import numpy as np
 import tensorflow as tf
 from keras import tree
 
+from keras_kd.dispatch import DirectFunction
 from keras_kd.interception import all_layers, intercept
 from keras_kd.internals import added_losses, attach_mask, mask_of
 from keras_kd.types import Tensor, Tree
 
-Strategy = tf.distribute.Strategy
+Strategy: TypeAlias = tf.distribute.Strategy
 
 _SUPPORTED = (
     tf.distribute.MirroredStrategy,
@@ -108,8 +109,8 @@ def counted_rows(values: Tree, share: Tensor | None) -> Tree:
 
     def cut(x: Tensor) -> Tensor:
         rows = x[:end]
-        if mask_of(x) is not None:
-            attach_mask(rows, mask_of(x)[:end])
+        if (mask := mask_of(x)) is not None:
+            attach_mask(rows, mask[:end])
         return rows
 
     return tree.map_structure(cut, values, none_is_leaf=False)
@@ -247,9 +248,7 @@ def _any_rows(x: Tensor) -> tf.TypeSpec:
 
 
 def _compiled(function: Callable, mode: Mode) -> Callable:
-    if mode.eager:
-        return function
-    return tf.function(function, autograph=False, reduce_retracing=True, jit_compile=mode.xla)
+    return function if mode.eager else DirectFunction(function, mode.xla)
 
 
 def _run(strategy: Strategy, function: Callable, arguments: Sequence[Tree]) -> Sequence[Tree]:

@@ -46,7 +46,7 @@ def intercept(layers: Iterable[keras.Layer], hook: Hook) -> Iterator[None]:
     with _lock:
         for key, layer in by_id.items():
             if not _users[key]:
-                object.__setattr__(layer, "__class__", _intercepted(type(layer)))
+                object.__setattr__(layer, "__class__", _intercepted(layer.__class__))
             _users[key] += 1
     _active.stack.append((set(by_id), hook))
     try:

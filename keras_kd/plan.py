@@ -9,7 +9,7 @@ from keras import tree
 
 from keras_kd import schedules, taps
 from keras_kd.agreement import Agreement
-from keras_kd.freezing import weights_beyond
+from keras_kd.gradient_reach import read_differentiably, weights_beyond
 from keras_kd.heads import Head
 from keras_kd.internals import LabelMatch
 from keras_kd.labels import LabelLoss
@@ -47,7 +47,7 @@ class Wiring:
         self.teacher = Reader("teacher", teacher.model, teacher.preprocessing, teacher_taps)
         self.student = Reader("student", student.model, student.preprocessing, student_taps)
         self.frozen_pass = FrozenPass(self.teacher, teacher_dtype)
-        student_pass = tf.function(lambda x: self.student.read(x, training=True), autograph=False)
+        student_pass = tf.function(lambda x: read_differentiably(self.student, x), autograph=False)
         self.teacher_spec = _trace(self.teacher, self.frozen_pass.traced, x_spec)
         self.student_spec = _trace(self.student, student_pass, x_spec)
         self.terms = connect(losses, self.teacher, self.student)
@@ -75,15 +75,15 @@ class Plan:
         label_losses = _label_losses(match_labels, y, wiring.student.output_specs, sample_weight)
         if not (label_losses or wiring.terms):
             raise ValueError("With no teacher, `compile()` needs a `loss`.")
-        self._by_output = {label.output_index: label for label in label_losses}
-        self._by_output.pop(None, None)
+        self._label_losses = label_losses
         alpha = alpha if label_losses else 0.0
         used = [port for term in wiring.terms for port in term.ports]
         features_only = alpha == 0 and not any(map(_scores_classes, wiring.terms))
 
         self._settle_heads(x)
-        for index, label in self._by_output.items():
-            label.check(wiring.student.ports[index])
+        for label in label_losses:
+            if label.output_index is not None:
+                label.check(wiring.student.ports[label.output_index])
         for term in filter(_scores_classes, wiring.terms):
             if len(term.ports) == 2:
                 settle_task(term, self._label_loss(term.ports[1]))
@@ -97,18 +97,21 @@ class Plan:
             idle = weights_beyond(wiring.student, ports, wiring.student_spec)
         self._idle = set(map(id, idle))
         self.idle_statistics = [weight for weight in idle if not weight.trainable]
-
-        self.label_index = None  # Of the labels that the teacher's top classes answer.
-        if agreement and y is not None:
-            label = self._label_loss(agreement.student)
-            self.label_index = label.label_index if label else None if tree.is_nested(y) else 0
+        self.label_index = self._label_index(agreement.student, y) if agreement else None
 
     def active(self, weights: Sequence[keras.Variable]) -> list[keras.Variable]:
         """Those of `weights` that are to be trained."""
         return [weight for weight in weights if id(weight) not in self._idle]
 
     def _label_loss(self, port: Port) -> LabelLoss | None:
-        return self._by_output.get(port.output_index)
+        matching = [x for x in self._label_losses if x.output_index == port.output_index]
+        return matching[0] if matching and port.output_index is not None else None
+
+    def _label_index(self, port: Port, y: Tree) -> int | None:
+        """Where the labels for `port` are in the flattened `y`, if it has them."""
+        if label := self._label_loss(port):
+            return label.label_index
+        return None if y is None or tree.is_nested(y) else 0
 
     def _settle_heads(self, x: Tree) -> None:
         scored = [p for term in filter(_scores_classes, self.wiring.terms) for p in term.ports]
@@ -120,7 +123,7 @@ class Plan:
         """The first pair of taps or outputs that is known to score the same classes."""
         for term in self.wiring.terms:
             if isinstance(term.loss, LogitLoss):
-                return _agreement_of(*term.ports, term.head)
+                return _agreement_of(term.ports[0], term.ports[1], term.head)
         for teacher, student in paired_outputs(self.wiring.teacher, self.wiring.student):
             label = self._label_loss(student)
             task = label.task if label else None
@@ -169,7 +172,7 @@ def _trace(reader: Reader, forward: Callable, x_spec: Tree) -> Tree:
 def _label_losses(
     match_labels: Callable, y: Tree, output_specs: Tree, sample_weight: Tree
 ) -> list[LabelLoss]:
-    found = []
+    found: list[LabelLoss] = []
 
     def probe(y: Tree, y_pred: Tree, sample_weight: Tree) -> None:
         found.clear()  # A trace that creates variables runs twice.

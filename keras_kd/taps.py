@@ -75,7 +75,7 @@ def record(
     layers = [layer for found in candidates.values() for layer in found]
     outputs, runs = _run(model, x, layers, training)
     by_name = _items(outputs)
-    tensors = {}
+    tensors: dict[str | int, Tensor] = {}
     for tap in taps:
         if isinstance(tap, int):
             tensors[tap] = _pick(dict(enumerate(by_name.values())), tap, f"Model '{model.name}'")

@@ -18,7 +18,7 @@ from keras_kd.loop import Batch, Loop, as_tensors
 from keras_kd.plan import Plan, Side, Wiring, spec_of
 from keras_kd.teacher.chance import ChanceCheck
 from keras_kd.teacher.targets import TeacherTargets
-from keras_kd.types import Tensor, Tree
+from keras_kd.types import Tree
 
 _BATCH_HOOKS = [f"on_{x}batch_{y}" for x in ("", "train_", "test_") for y in ("begin", "end")]
 
@@ -178,6 +178,7 @@ class Trainer(ModelWithHooks):
     def _make_plan(self, x: Tree, y: Tree, sample_weight: Tree) -> None:
         wiring = self._wire(spec_of(x))
         plan = Plan(wiring, (x, y, sample_weight), self.match_labels, self.student_loss_weight)
+        wiring.frozen_pass.verify(x)
         self.build_compiled_metrics(y, wiring.student.output_specs)
         arguments.check_nothing_shared(self.teacher, self.student)
         metrics = self.metrics_besides_losses()
@@ -240,7 +241,7 @@ def _lacks_weights(part: keras.Layer) -> bool:
     return type(part).build is not keras.Layer.build or bool(all_layers(part))
 
 
-def _is_known(spec: tf.TypeSpec | None, every_size: bool) -> bool:
+def _is_known(spec: Any, every_size: bool) -> bool:
     """Whether a spec says enough to build on. A generator's or `py_function`'s may not."""
     shape = getattr(spec, "shape", None)
     if shape is None or shape.rank is None:

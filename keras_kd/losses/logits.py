@@ -1,4 +1,4 @@
-"""Losses on logits: Hinton, Vinyals and Dean 2015, "Distilling the Knowledge in a Neural Network"."""
+"""Hinton, Vinyals and Dean 2015, "Distilling the Knowledge in a Neural Network"."""
 
 from typing import Any
 

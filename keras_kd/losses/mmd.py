@@ -51,7 +51,9 @@ class MMD(DistillationLoss):
             raise ValueError(f"`offset` must be at least 0. Received: offset={offset!r}")
         if sigma is not None and not (isinstance(sigma, numbers.Real) and sigma > 0):
             raise ValueError(f"`sigma` must be above 0, or None. Received: sigma={sigma!r}")
-        self.degree, self.offset, self.sigma = degree, offset, sigma
+        self.degree: int = degree
+        self.offset: float = offset
+        self.sigma: float | None = sigma
 
     def summarize(self, teacher: Tensor) -> dict[str, Tensor]:
         """The kernel's mean embedding where that is the smaller, or else the samples.

@@ -10,6 +10,8 @@ from keras import tree
 from keras_kd.teacher.identity import UnsafeToCache
 from keras_kd.types import Tensor, Tree
 
+# What a model that needs one fixed batch size raises on another.
+BATCH_ERRORS = (tf.errors.OpError, TypeError, ValueError)
 _PROBED_ROWS = 4
 
 
@@ -28,6 +30,11 @@ def signature_of(inputs: Tree) -> tuple | None:
 
 def take(batch: Tree, indices: Sequence[int]) -> Tree:
     return tree.map_structure(lambda x: tf.gather(x, list(indices)), batch, none_is_leaf=False)
+
+
+def first(batch: Tree) -> Tree:
+    """A few rows to try things on."""
+    return tree.map_structure(lambda x: x[:_PROBED_ROWS], batch, none_is_leaf=False)
 
 
 class Layout:
@@ -62,16 +69,16 @@ class Layout:
         return tree.pack_sequence_as(self._structure, leaves)
 
 
-def check_independent(function: Callable[[Tree], Tree], inputs: Tree, coarse: bool) -> None:
+def check_independent(function: Callable[[Tree], Tree], inputs: Tree, tolerance: float) -> None:
     """Raises unless a row's answer is the same alone, among others, and among strange others.
 
     Args:
         function: From a batch to its answers.
         inputs: A real batch.
-        coarse: Whether `function` rounds to 16 bits, so that equal answers differ more.
+        tolerance: See `answers_match`.
     """
-    count = min(next(x.shape[0] for x in tree.flatten(inputs) if x is not None), _PROBED_ROWS)
-    sample = take(inputs, range(count))
+    sample = first(inputs)
+    count = next(len(x) for x in tree.flatten(sample) if x is not None)
     mixed = tree.map_structure(lambda x: tf.concat([_strange(x), x], 0), sample, none_is_leaf=False)
     try:
         expected = function(sample)
@@ -79,22 +86,22 @@ def check_independent(function: Callable[[Tree], Tree], inputs: Tree, coarse: bo
             (take(expected, [count - 1]), function(take(sample, [count - 1]))),
             (expected, take(function(mixed), range(count, 2 * count))),
         ]
-        same = all(answers_match(*pair, coarse) for pair in pairs)
-    except (tf.errors.OpError, TypeError, ValueError) as error:
+        same = all(answers_match(*pair, tolerance) for pair in pairs)
+    except BATCH_ERRORS as error:
         raise UnsafeToCache("the teacher cannot run on other batches than the real ones") from error
     if not same:
         raise UnsafeToCache("the teacher's answer for a row depends on the other rows")
 
 
-def answers_match(first: Tree, second: Tree, coarse: bool) -> bool:
-    """Whether two sets of answers differ by rounding only."""
+def answers_match(first: Tree, second: Tree, tolerance: float) -> bool:
+    """Whether two sets of answers differ by at most `tolerance` times the largest value."""
     for a, b in zip(tree.flatten(first), tree.flatten(second), strict=True):
         if a.shape != b.shape:
             return False
         if a.dtype.is_floating:  # Top classes may swap on a tie, but follow from these.
             a, b = (tf.cast(x, tf.float32).numpy() for x in (a, b))
             scale = np.abs(a[np.isfinite(a)]).max(initial=0.0)
-            if not np.allclose(a, b, rtol=0, atol=(3e-2 if coarse else 1e-4) * scale):
+            if not np.allclose(a, b, rtol=0, atol=tolerance * scale):
                 return False
     return True
 

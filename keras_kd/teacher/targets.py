@@ -137,8 +137,8 @@ class TeacherTargets:
         function = tf.function(lambda x: self._summarize(self._pass.run(x)), autograph=False)
         try:
             traced = function.get_concrete_function(spec)
-        except (TypeError, ValueError) as error:
+        except rows.BATCH_ERRORS as error:
             raise UnsafeToCache("the teacher needs a fixed batch size") from error
         identity = Identity(traced)
-        rows.check_independent(traced, inputs, self._pass.is_coarse)
+        rows.check_independent(traced, inputs, self._pass.tolerance)
         return identity
