@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import keras
+import tensorflow as tf
 
 from keras_kd.types import Tensor, Tree
 
@@ -61,8 +62,16 @@ class ModelWithHooks(keras.Model):
     def _maybe_symbolic_build(self, iterator: Any = None, data_batch: Tree = None) -> None:
         # The only point at which Keras shows the data before `on_train_begin`. The stock method
         # also averages the replicas' batches, which fails on uneven batches and on several workers.
-        if iterator is not None:
-            self.before_callbacks(iterator._distributed_dataset.element_spec)
+        if iterator is None:
+            return
+        dataset = iterator._distributed_dataset
+        from_arrays = type(iterator.data_adapter).__name__ == "ArrayDataAdapter"
+        if from_arrays and isinstance(dataset, tf.data.Dataset):
+            # Slicing arrays needs no tuning, and the autotuner stalls the end of short epochs.
+            options = tf.data.Options()
+            options.autotune.enabled = False
+            iterator._distributed_dataset = dataset.with_options(options)
+        self.before_callbacks(dataset.element_spec)
 
     def forget_compiled(self) -> None:
         """Drops the compiled loss and metrics, which `compile(loss=None)` would keep."""

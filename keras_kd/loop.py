@@ -1,15 +1,16 @@
 """Feed the steps: fetch a batch, get its targets, run the compiled step."""
 
 import functools
-import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Protocol
 
 import keras
 import tensorflow as tf
 from keras import tree
 
 from keras_kd import distribute
+from keras_kd.plan import spec_of
 from keras_kd.types import Tensor, Tree
 
 
@@ -20,6 +21,19 @@ class Batch(tuple):
     share: Tensor | None = None
 
 
+class Feeder(Protocol):
+    """What a `Loop` asks of the Distiller."""
+
+    def prepare(self, batch: Tree, training: bool) -> None:
+        """Called with the first batch, before any step."""
+
+    def fetch_targets(self, batches: Sequence[Tree], training: bool) -> Sequence[Tree]:
+        """The targets for each local replica's batch."""
+
+    def may_work_ahead(self, steps_done: int) -> bool:
+        """Whether it is safe, and worth it, to get the next step's targets during this one."""
+
+
 class Loop:
     """Keras's `train_function` or `test_function`, with the teacher outside the step.
 
@@ -27,39 +41,60 @@ class Loop:
     only, in every mode: XLA and strategies included.
 
     Args:
-        model: The Distiller.
+        model: The Distiller, which is also the `Feeder`.
         step: Its `train_step` or `test_step`.
-        prepare: Called with the first batch, before any step.
-        fetch: Gives the targets for each local replica's batch.
-        training: Passed on to those two.
+        training: Which of the two it is.
     """
 
-    def __init__(
-        self,
-        model: keras.Model,
-        step: Callable,
-        prepare: Callable[[Tree, bool], None],
-        fetch: Callable[[Sequence[Tree], bool], Sequence[Tree]],
-        training: bool,
-    ) -> None:
+    def __init__(self, model: keras.Model, step: Callable, training: bool) -> None:
+        self._feeder: Feeder = model
         self._steps, self._strategy = model.steps_per_execution, model.distribute_strategy
-        self._prepare, self._fetch, self._training = prepare, fetch, training
+        self._training, self._prepared = training, False
         mode = distribute.Mode(model.run_eagerly, model.jit_compile)
         self._step = distribute.step_function(model, functools.partial(_unpacked, step), mode)
-        self._prepared = False
+        # Neither model's pass keeps a CPU busy, so the two gain from running side by side.
+        on_cpu = not tf.config.list_logical_devices("GPU")
+        self._overlaps = on_cpu and not mode.eager and self._strategy.num_replicas_in_sync == 1
+        self._thread = ThreadPoolExecutor(1)
+        self._last_spec: Tree = None
+        self.end_pass()
+
+    def end_pass(self) -> None:
+        self._done = 0
+        self._ahead: Sequence[Tree] | None = None
 
     def __call__(self, iterator: Iterator[Tree]) -> dict[str, Tensor]:
         logs = None
-        for batch in itertools.islice(iterator, self._steps):
-            batches, shares = distribute.split(self._strategy, as_tensors(batch))
-            if not self._prepared:
-                self._prepare(batches[0], self._training)
-                self._prepared = True
-            targets = self._fetch(batches, self._training)
-            logs = self._step(list(zip(batches, targets, shares, strict=True)))
+        for _ in range(self._steps):
+            arguments, self._ahead = self._ahead or self._arguments(next(iterator, None)), None
+            if not arguments:
+                break
+            self._done += 1
+            if self._overlaps and self._feeder.may_work_ahead(self._done) and self._warm(arguments):
+                ahead = self._thread.submit(self._arguments, next(iterator, None))
+                logs = self._step(arguments)
+                self._ahead = ahead.result()
+            else:
+                logs = self._step(arguments)
         if logs is None:
             raise StopIteration
         return logs
+
+    def _arguments(self, batch: Tree) -> Sequence[Tree]:
+        """The step's argument for each local replica; none when the data has run out."""
+        if batch is None:
+            return []
+        batches, shares = distribute.split(self._strategy, as_tensors(batch))
+        if not self._prepared:
+            self._feeder.prepare(batches[0], self._training)
+            self._prepared = True
+        targets = self._feeder.fetch_targets(batches, self._training)
+        return list(zip(batches, targets, shares, strict=True))
+
+    def _warm(self, arguments: Sequence[Tree]) -> bool:
+        """Whether the step needs no trace. Two threads must not trace a shared layer at once."""
+        last, self._last_spec = self._last_spec, [spec_of(x) for x in tree.flatten(arguments)]
+        return last == self._last_spec
 
 
 def as_tensors(batch: Tree) -> tuple:

@@ -80,7 +80,7 @@ class Plan:
         used = [port for term in wiring.terms for port in term.ports]
         features_only = alpha == 0 and not any(map(_scores_classes, wiring.terms))
 
-        self._settle_heads(x)
+        self._settle_heads(x, used, features_only)
         for label in label_losses:
             if label.output_index is not None:
                 label.check(wiring.student.ports[label.output_index])
@@ -113,11 +113,11 @@ class Plan:
             return label.label_index
         return None if y is None or tree.is_nested(y) else 0
 
-    def _settle_heads(self, x: Tree) -> None:
+    def _settle_heads(self, x: Tree, used: Sequence[Port], features_only: bool) -> None:
         scored = [p for term in filter(_scores_classes, self.wiring.terms) for p in term.ports]
         for reader in self.wiring.teacher, self.wiring.student:
-            ports = [p for p in reader.ports.values() if p in scored or p in reader.outputs]
-            reader.settle_heads(x, ports)
+            outputs = [port for port in reader.outputs if port in used or not features_only]
+            reader.settle_heads(x, [p for p in reader.ports.values() if p in scored + outputs])
 
     def _agreement(self) -> Agreement | None:
         """The first pair of taps or outputs that is known to score the same classes."""

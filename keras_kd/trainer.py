@@ -2,16 +2,18 @@
 
 import contextlib
 import inspect
+import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 import tensorflow as tf
 from keras import tree
+from keras.callbacks import Callback, CallbackList, History
 from keras.utils import unpack_x_y_sample_weight
 
-from keras_kd import arguments, distribute, taps
+from keras_kd import arguments, distribute, stock_callbacks, taps
 from keras_kd.interception import all_layers
 from keras_kd.internals import ModelWithHooks
 from keras_kd.loop import Batch, Loop, as_tensors
@@ -20,7 +22,12 @@ from keras_kd.teacher.chance import ChanceCheck
 from keras_kd.teacher.targets import TeacherTargets
 from keras_kd.types import Tree
 
-_BATCH_HOOKS = [f"on_{x}batch_{y}" for x in ("", "train_", "test_") for y in ("begin", "end")]
+
+class _Run(NamedTuple):
+    """What holds during one `fit` or `evaluate`. The defaults are for `train_on_batch`."""
+
+    teacher_may_change: bool = False  # Between two steps of a pass.
+    steps: float = 1  # In a pass, at most.
 
 
 class Trainer(ModelWithHooks):
@@ -32,7 +39,7 @@ class Trainer(ModelWithHooks):
         self.plan: Any = None
         self._teacher_targets: Any = None
         self._chance = ChanceCheck()
-        self._teacher_may_change_any_step = False
+        self._run = _Run()
         self.built = True  # It has no weights of its own; its parts are built on their data.
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
@@ -46,7 +53,7 @@ class Trainer(ModelWithHooks):
     def compile_from_config(self, config: dict[str, Any]) -> None:
         self.compile(**keras.saving.deserialize_keras_object(config))
 
-    def fit(self, *args: Any, **kwargs: Any) -> keras.callbacks.History:
+    def fit(self, *args: Any, **kwargs: Any) -> History:
         """As `keras.Model.fit`."""
         call = inspect.signature(super().fit).bind(*args, **kwargs)
         validation = call.arguments.get("validation_data")
@@ -56,32 +63,33 @@ class Trainer(ModelWithHooks):
             x, y, weights = validation
             call.arguments["validation_data"] = x, self._labels_for(y, weights), weights
         call.arguments["y"] = self._labels_for(*map(call.arguments.get, ("y", "sample_weight")))
-        callbacks = call.arguments.get("callbacks")
-        if not isinstance(callbacks, keras.callbacks.CallbackList):
+        callbacks = stock_callbacks.listed(call.arguments.get("callbacks"))
+        if not isinstance(call.arguments.get("callbacks"), CallbackList):
             call.arguments["callbacks"] = distribute.worker_callbacks(
-                self.distribute_strategy, _listed(callbacks)
+                self.distribute_strategy, callbacks
             )
-        self._set_monitor_modes(_listed(callbacks))
+        stock_callbacks.set_monitor_modes(callbacks, [x.name for x in self.distillation_losses])
         self.teacher_cache.wake()
-        with self._running_with(_listed(callbacks)):
+        with self._running(callbacks, call.arguments.get("steps_per_epoch")):
             return super().fit(*call.args, **call.kwargs)
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         """As `keras.Model.evaluate`."""
         call = inspect.signature(super().evaluate).bind(*args, **kwargs)
         call.arguments["y"] = self._labels_for(*map(call.arguments.get, ("y", "sample_weight")))
-        with self._running_with(_listed(call.arguments.get("callbacks"))):
+        callbacks = stock_callbacks.listed(call.arguments.get("callbacks"))
+        with self._running(callbacks, call.arguments.get("steps")):
             return super().evaluate(*call.args, **call.kwargs)
 
     def make_train_function(self, force: bool = False) -> None:
         if not any(map(_lacks_weights, self._parts())):
             self.build_optimizer()  # `BackupAndRestore` would do it outside the strategy's scope.
         if self.train_function is None or force:
-            self.train_function: Loop | None = self._loop("train_step", training=True)
+            self.train_function: Loop | None = Loop(self, self.train_step, training=True)
 
     def make_test_function(self, force: bool = False) -> None:
         if self.test_function is None or force:
-            self.test_function: Loop | None = self._loop("test_step", training=False)
+            self.test_function: Loop | None = Loop(self, self.test_step, training=False)
 
     def make_predict_function(self, force: bool = False) -> None:
         if self.distribute_strategy.num_replicas_in_sync == 1:
@@ -129,7 +137,7 @@ class Trainer(ModelWithHooks):
                 "before tracing its steps in your own `tf.function`."
             )
         if tf.executing_eagerly() and not isinstance(data, Batch):
-            self._prepare(batch, training)
+            self.prepare(batch, training)
         batch.targets = self._teacher_targets.live(batch[0])
         batch.share = getattr(data, "share", None)
         return batch
@@ -140,27 +148,28 @@ class Trainer(ModelWithHooks):
             return y
         return tree.map_structure(lambda w: np.zeros((len(w), 0), "float32"), sample_weight)
 
-    def _loop(self, step_name: str, training: bool) -> Loop:
-        step = getattr(self, step_name)
-        # A subclass's step may change the batch or the teacher, so it runs the teacher itself.
-        stock = step.__module__ == "keras_kd.distiller"
-        fetch = self._fetch if stock else lambda batches, _: [None] * len(batches)
-        return Loop(self, step, self._prepare, fetch, training)
-
-    def _fetch(self, batches: Sequence[Tree], training: bool) -> Sequence[Tree]:
+    def fetch_targets(self, batches: Sequence[Tree], training: bool) -> Sequence[Tree]:
+        step = self.train_step if training else self.test_step
+        if step.__module__ != "keras_kd.distiller":
+            # A subclass's step may change the batch or the teacher, so it runs the teacher itself.
+            self._teacher_targets.busy = False
+            return [None] * len(batches)
         xs = [batch[0] for batch in batches]
-        targets = self._teacher_targets.fetch(xs, training, self._teacher_may_change_any_step)
+        targets = self._teacher_targets.fetch(xs, training, self._run.teacher_may_change)
         if training and not self._chance.done and self.plan.label_index is not None:
-            self._chance.observe(
-                targets[0]["top"], tree.flatten(batches[0][1])[self.plan.label_index]
-            )
+            labels = tree.flatten(batches[0][1])[self.plan.label_index]
+            self._chance.observe(targets[0]["top"], labels)
         return targets
+
+    def may_work_ahead(self, steps_done: int) -> bool:
+        safe = steps_done < self._run.steps and not self._run.teacher_may_change
+        return safe and self._teacher_targets.busy
 
     def _wire(self, x_spec: Tree) -> Wiring:
         student = Side(self.student, self.student_preprocessing)
         return Wiring(self._teacher, student, self.distillation_losses, x_spec, self.teacher_dtype)
 
-    def _prepare(self, batch: Tree, training: bool) -> None:
+    def prepare(self, batch: Tree, training: bool) -> None:
         x, y, sample_weight = unpack_x_y_sample_weight(batch)
         if self.needs_labels:
             arguments.check_labels(y, "the data")
@@ -200,39 +209,21 @@ class Trainer(ModelWithHooks):
 
     def _end_pass(self) -> None:
         self._chance.conclude()
+        for loop in self.train_function, self.test_function:
+            if isinstance(loop, Loop):
+                loop.end_pass()
         if self._teacher_targets is not None:
             self._teacher_targets.end_pass()
 
     @contextlib.contextmanager
-    def _running_with(self, callbacks: Sequence[keras.callbacks.Callback]) -> Iterator[None]:
-        before = self._teacher_may_change_any_step
-        self._teacher_may_change_any_step = before or any(map(_runs_between_steps, callbacks))
+    def _running(self, callbacks: Sequence[Callback], steps: int | None) -> Iterator[None]:
+        outer = self._run
+        self._run = _Run(stock_callbacks.any_run_between_steps(callbacks), steps or math.inf)
         try:
             yield
         finally:
-            self._teacher_may_change_any_step = before
+            self._run = outer
             self._end_pass()
-
-    def _set_monitor_modes(self, callbacks: Sequence[keras.callbacks.Callback]) -> None:
-        """Keras can guess only for `loss` and compiled metrics whether more is better."""
-        lower = {"student_loss", *(loss.name for loss in self.distillation_losses)}
-        for callback in callbacks:
-            if getattr(callback, "mode", None) == "auto":
-                key = str(getattr(callback, "monitor", "")).removeprefix("val_")
-                if key == "agreement" or key in lower:
-                    callback.mode = "min" if key in lower else "max"
-
-
-def _listed(callbacks: Any) -> list[keras.callbacks.Callback]:
-    if isinstance(callbacks, keras.callbacks.CallbackList):
-        return callbacks.callbacks
-    return tree.flatten(callbacks) if callbacks else []
-
-
-def _runs_between_steps(callback: keras.callbacks.Callback) -> bool:
-    """Whether the callback has a batch hook that neither Keras nor this package wrote."""
-    hooks = [getattr(callback, name) for name in _BATCH_HOOKS]
-    return not all(getattr(x, "__module__", "").startswith(("keras.", "keras_kd.")) for x in hooks)
 
 
 def _lacks_weights(part: keras.Layer) -> bool:

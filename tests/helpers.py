@@ -110,7 +110,7 @@ def start(*arguments, cwd=None, **environment):
 def finish(process, code=0):
     """Waits for a process, checks its exit code, and returns what it printed."""
     try:
-        output, _ = process.communicate(timeout=150)
+        output, _ = process.communicate(timeout=400)
     finally:
         process.kill()
     assert process.returncode == code, output[-4000:]

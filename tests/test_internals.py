@@ -56,6 +56,15 @@ def test_the_hook_sees_the_data_before_any_callback():
     assert list(keras.tree.flatten(model.events)) == [2, 6, "began"]
 
 
+def test_arrays_are_sliced_without_the_autotuner(monkeypatch):
+    iterated, start = [], tf.data.Dataset.__iter__
+    monkeypatch.setattr(tf.data.Dataset, "__iter__", lambda x: iterated.append(x) or start(x))
+    model = Hooked()
+    model.compile("sgd", {"a": from_logits()})
+    model.fit(X, {"a": Y, "b": X}, verbose=0)
+    assert {dataset.options().autotune.enabled for dataset in iterated} == {False}
+
+
 def test_labels_are_matched_and_metrics_kept_apart():
     model, y = Hooked(), {"a": tf.constant(Y), "b": tf.constant(X)}
     losses, weights = {"a": from_logits(), "b": "mse"}, {"a": 1.0, "b": 0.5}

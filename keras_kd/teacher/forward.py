@@ -10,8 +10,8 @@ import tensorflow as tf
 from keras_kd.freezing import unchanged
 from keras_kd.interception import all_layers, intercept
 from keras_kd.reader import Reader, preprocess
-from keras_kd.teacher.folding import fold_batch_norms
 from keras_kd.teacher import rows
+from keras_kd.teacher.folding import fold_batch_norms
 from keras_kd.terms import Readings
 from keras_kd.types import Tree
 
@@ -38,7 +38,7 @@ class FrozenPass:
 
     @property
     def tolerance(self) -> float:
-        """How far two passes over one row may differ by rounding, as a share of its largest value."""
+        """How far two passes may differ by rounding, as a share of the largest value."""
         dtypes = {self._dtype, *(layer.compute_dtype for layer in all_layers(self.reader.model))}
         return 3e-2 if dtypes & {"bfloat16", "float16"} else 1e-4
 

@@ -40,6 +40,7 @@ class TeacherTargets:
         self._compute = distribute.on_replicas(strategy, self._targets, mode)
         self._caching = cache.max_bytes > 0
         self._identity: Identity | None = None
+        self.busy = False  # Whether the last batch needed the teacher.
         self._verified = False
         self._wasted_fills, self._hits_at_opening = 0, -1
         self._layouts: dict[tuple, rows.Layout] = {}
@@ -57,6 +58,7 @@ class TeacherTargets:
             may_have_changed: Whether foreign code, which could change the teacher, runs between
                 steps. Otherwise the teacher is checked once in each pass over the data.
         """
+        self.busy = True
         inputs = xs if self._preprocessing is None else self._prepare(xs)
         if self._caching:
             try:
@@ -93,6 +95,7 @@ class TeacherTargets:
         keys = [layout.keys(x) for x in inputs]
         found: list[list] = [self._cache.get(k, training) for k in keys]
         if fresh is None and not any(None in f for f in found):
+            self.busy = False
             return [layout.unpack(f) for f in found]
 
         wanted = [[i for i, row in enumerate(f) if fresh or row is None] for f in found]

@@ -1,0 +1,137 @@
+"""Time several `fit` calls that take turns, an epoch at a time, each in a process of its own."""
+
+import dataclasses
+import multiprocessing
+import re
+import statistics
+import time
+import warnings
+from collections.abc import Mapping
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+from pairs import PAIRS, random_data
+
+import keras_kd as kd
+
+TAP = "stage3_sum"
+
+
+@dataclasses.dataclass(frozen=True)
+class Arm:
+    """One way to train one pair's student."""
+
+    pair: str
+    trainer: str  # "alone", "peer" or "ours"
+    source: str = "tf.data"  # or "arrays", "PyDataset", or "fresh" for inputs that never repeat
+    features: bool = False
+    scale: int = 1  # Of the number of examples.
+    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # For our Distiller.
+
+
+class Timing(NamedTuple):
+    step_ms: float  # The median over the epochs after the first.
+    fit_s: float  # From making the distiller to the end of `fit`.
+    peak_mib: float
+    cache_mib: float
+
+
+def race(arms: list[Arm], epochs: int) -> list[Timing]:
+    context = multiprocessing.get_context("spawn")
+    pipes = []
+    for arm in arms:
+        ours, theirs = context.Pipe()
+        context.Process(target=_run, args=(arm, epochs, theirs), daemon=True).start()
+        theirs.close()
+        pipes.append(ours)
+    replies = [pipe.recv() for pipe in pipes]  # All have their models and data.
+    for _ in range(epochs + 1):
+        for index, pipe in enumerate(pipes):
+            pipe.send("go")
+            replies[index] = pipe.recv()
+    return replies
+
+
+def peak_memory() -> float:
+    """This process's, in MiB, on Linux. `getrusage` would carry over the parent's peak."""
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
+
+
+def _run(arm: Arm, epochs: int, pipe: Connection) -> None:
+    warnings.simplefilter("ignore")
+    keras.utils.set_random_seed(0)
+    pair = PAIRS[arm.pair]
+    student = pair.student()
+    teacher = None if arm.trainer == "alone" else pair.teacher()
+    steps = pair.steps * arm.scale
+    data = _source(arm.source, *random_data(student, steps * pair.batch), pair.batch)
+    turns: list[float] = []
+
+    def wait_for_turn() -> None:
+        pipe.send(None)
+        pipe.recv()
+        turns.append(-time.perf_counter())
+
+    def end_turn(*_: Any) -> None:
+        turns[-1] += time.perf_counter()
+        wait_for_turn()
+
+    wait_for_turn()
+    model = _model(arm, teacher, student)
+    model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    turn_taker = keras.callbacks.LambdaCallback(on_epoch_end=end_turn)
+    model.fit(**data, epochs=epochs, shuffle=False, verbose=0, callbacks=[turn_taker])
+    turns[-1] += time.perf_counter()
+    pipe.send(
+        Timing(
+            step_ms=1000 * statistics.median(turns[1:-1]) / steps,
+            fit_s=sum(turns),
+            peak_mib=peak_memory(),
+            cache_mib=model.teacher_cache.nbytes / 2**20 if arm.trainer == "ours" else 0,
+        )
+    )
+
+
+def _model(arm: Arm, teacher: keras.Model, student: keras.Model) -> keras.Model:
+    if arm.trainer == "alone":
+        return student
+    if arm.trainer == "ours":
+        losses = [kd.losses.SoftTarget(), *[kd.losses.MMD(TAP, TAP)] * arm.features]
+        return kd.Distiller(teacher, student, losses, **arm.options)
+    features = [keras.distillation.FeatureDistillation("mse", TAP, TAP)] * arm.features
+    losses = [keras.distillation.LogitsDistillation(), *features]
+    return keras.distillation.Distiller(teacher, student, losses)
+
+
+def _source(kind: str, x: np.ndarray, y: np.ndarray, batch: int) -> dict[str, Any]:
+    if kind == "arrays":
+        return {"x": x, "y": y, "batch_size": batch}
+    if kind == "PyDataset":
+        return {"x": _Batches(x, y, batch)}
+    data = tf.data.Dataset.from_tensor_slices((x, y)).batch(batch).cache()
+    if kind == "fresh":
+        shifts = tf.data.Dataset.counter().map(lambda i: tf.cast(i, tf.float32) / 1000)
+        data = tf.data.Dataset.zip(data.repeat(), shifts).map(lambda xy, s: (xy[0] + s, xy[1]))
+    # The autotuner stalls the end of short epochs at random, whoever trains.
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return {
+        "x": data.with_options(options),
+        "steps_per_epoch": len(x) // batch if kind == "fresh" else None,
+    }
+
+
+class _Batches(keras.utils.PyDataset):
+    def __init__(self, x: np.ndarray, y: np.ndarray, batch: int) -> None:
+        super().__init__()
+        self.batches = list(zip(*(np.split(a, len(x) // batch) for a in (x, y)), strict=True))
+
+    def __len__(self) -> int:
+        return len(self.batches)
+
+    def __getitem__(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        return self.batches[index]

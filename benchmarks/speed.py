@@ -1,0 +1,132 @@
+"""Time this Distiller against `keras.distillation.Distiller` and the student alone.
+
+Prints Markdown tables. All of them take about 35 minutes on 2 cores; name some to run fewer.
+"""
+
+import argparse
+import os
+import statistics
+from collections.abc import Iterator, Sequence
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
+import mmd_cost
+from arms import Arm, race
+from pairs import PAIRS, RESNETS
+
+Table = Iterator[Sequence[str]]
+
+
+def repeating(pairs: Sequence[str]) -> Table:
+    """Repeating inputs, soft targets, 20 epochs"""
+    yield [
+        "Pair",
+        "Alone, ms",
+        "Peer, ms",
+        "Ours, ms",
+        "Ours / alone",
+        "Step speed-up",
+        "Whole-fit speed-up",
+        "Peak MiB (alone, peer, ours)",
+    ]
+    whole_fits = []
+    for pair in pairs:
+        alone, peer, ours = arms = race([Arm(pair, x) for x in ("alone", "peer", "ours")], 20)
+        whole_fits.append(peer.fit_s / ours.fit_s)
+        yield [
+            pair,
+            *(f"{arm.step_ms:.3g}" for arm in arms),
+            *_ratios(ours.step_ms / alone.step_ms, peer.step_ms / ours.step_ms, whole_fits[-1]),
+            ", ".join(f"{arm.peak_mib:.0f}" for arm in arms),
+        ]
+    yield ["Geometric mean", *[""] * 5, *_ratios(statistics.geometric_mean(whole_fits)), ""]
+
+
+def features(pairs: Sequence[str]) -> Table:
+    """Repeating inputs, soft targets and a feature loss (ours MMD, the peer's MSE)"""
+    yield ["Pair", "Peer, ms", "Ours, ms", "Step speed-up"]
+    for pair in filter(RESNETS.__contains__, pairs):
+        peer, ours = race([Arm(pair, x, features=True) for x in ("peer", "ours")], 5)
+        yield [
+            pair,
+            f"{peer.step_ms:.3g}",
+            f"{ours.step_ms:.3g}",
+            *_ratios(peer.step_ms / ours.step_ms),
+        ]
+
+
+def fresh(pairs: Sequence[str]) -> Table:
+    """Inputs that never repeat: step speed-up over the peer"""
+    yield ["Pair", "Soft targets", "With a bfloat16 teacher", "With a feature loss", "With both"]
+    rows = []
+    for pair in filter(RESNETS.__contains__, pairs):
+        row = []
+        for tapped in False, True:
+            ours = [
+                Arm(pair, "ours", "fresh", tapped, options={"teacher_dtype": x})
+                for x in (None, "bfloat16")
+            ]
+            peer, *timings = race([Arm(pair, "peer", "fresh", tapped), *ours], 5)
+            row += [peer.step_ms / timing.step_ms for timing in timings]
+        rows.append(row)
+        yield [pair, *_ratios(*row)]
+    yield ["Geometric mean", *_ratios(*map(statistics.geometric_mean, zip(*rows, strict=True)))]
+
+
+def overhead(_: Sequence[str]) -> Table:
+    """The cost of a cache that never hits"""
+    yield ["Pair", "Time with it / without", "MiB held at the end"]
+    for pair in "mlp-30", "resnet-56-8":
+        arms = [Arm(pair, "ours", "fresh", options={"teacher_cache": x}) for x in ("auto", False)]
+        on, off = race(arms, 10)
+        yield [pair, *_ratios(on.step_ms / off.step_ms), f"{on.cache_mib:.1f}"]
+
+
+def sources(_: Sequence[str]) -> Table:
+    """Other sources of data, on the pair where overhead shows most (mlp-30)"""
+    yield ["Source", "Ours / alone", "Step speed-up", "Whole-fit speed-up"]
+    for source in "arrays", "PyDataset":
+        alone, peer, ours = race([Arm("mlp-30", x, source) for x in ("alone", "peer", "ours")], 10)
+        ratios = ours.step_ms / alone.step_ms, peer.step_ms / ours.step_ms, peer.fit_s / ours.fit_s
+        yield [source, *_ratios(*ratios)]
+
+
+def scaling(_: Sequence[str]) -> Table:
+    """Ten times the examples (mlp-30: 60,160 and 601,600)"""
+    yield ["Whole fit", "Time for a step", "Cache memory"]
+    small, large = race([Arm("mlp-30", "ours", scale=x) for x in (1, 10)], 4)
+    yield _ratios(
+        large.fit_s / small.fit_s, large.step_ms / small.step_ms, large.cache_mib / small.cache_mib
+    )
+
+
+def mmd(_: Sequence[str]) -> Table:
+    """MMD with its gradient"""
+    yield ["Measure", "Result"]
+    yield ["Speed-up over the broadcast form at 64 x 8x8 x 256", *_ratios(mmd_cost.speed_up())]
+    for kernel in "linear", "polynomial", "gaussian":
+        yield [
+            f"Peak MiB at 32 x 14x14 x (1024, 256), {kernel}",
+            f"{mmd_cost.peak_mib(kernel):.0f}",
+        ]
+
+
+def _ratios(*values: float) -> list[str]:
+    return [f"{value:.2f}x" for value in values]
+
+
+def main() -> None:
+    tables = {x.__name__: x for x in (repeating, features, fresh, overhead, sources, scaling, mmd)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tables", nargs="+", choices=tables, default=list(tables))
+    parser.add_argument("--pairs", nargs="+", choices=PAIRS, default=list(PAIRS))
+    args = parser.parse_args()
+    for name in args.tables:
+        print(f"\n### {tables[name].__doc__}\n")
+        for index, cells in enumerate(tables[name](args.pairs)):
+            rule = "\n" + "|---" * len(cells) + "|" if index == 0 else ""
+            print(f"| {' | '.join(cells)} |{rule}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,120 @@
+"""What the examples share: arguments, data, and the closing comparison and export."""
+
+import argparse
+import os
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+import sklearn.datasets
+import tensorflow as tf
+from sklearn.model_selection import train_test_split
+
+import keras_kd as kd
+
+Split = tuple[np.ndarray, np.ndarray]
+
+
+def parser(description: str | None, name: str, tfds: bool = False) -> argparse.ArgumentParser:
+    result = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    result.add_argument("--seed", type=int, default=0)
+    result.add_argument(
+        "--out", type=Path, default=Path("runs", name), help="for models (default: %(default)s)"
+    )
+    if tfds:
+        result.add_argument("--data-dir", help="the TFDS folder (default: $TFDS_DATA_DIR)")
+        result.add_argument("--examples", type=positive, help="use this many of each split")
+    return result
+
+
+def positive(text: str) -> int:
+    if not text.isdigit() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, not '{text}'")
+    return int(text)
+
+
+def load_images(name: str, data_dir: str | None, limit: int | None) -> tuple[Split, Split]:
+    """A TFDS data set's training and test split, as uint8 images and labels."""
+    os.environ.setdefault("NO_GCE_CHECK", "true")
+    import tensorflow_datasets as tfds
+
+    folder = Path(data_dir or os.environ.get("TFDS_DATA_DIR", "~/tensorflow_datasets")).expanduser()
+    try:
+        splits = tfds.load(
+            name,
+            split=["train", "test"],
+            data_dir=str(folder),
+            as_supervised=True,
+            download=not any(folder.glob(f"{name}/*/dataset_info.json")),
+        )
+        train, test = (
+            tuple(
+                map(
+                    np.concatenate,
+                    zip(*tfds.as_numpy(x.take(limit or -1).batch(4096)), strict=True),
+                )
+            )
+            for x in splits
+        )
+    except Exception as error:  # TFDS passes on whatever the network or the disk raised.
+        reason = str(error).strip().partition("\n")[0][:200] or type(error).__name__
+        sys.exit(
+            f"Cannot load {name}: {reason}\nPass --data-dir with a TFDS folder that holds it, "
+            "or run examples/quickstart.py, which needs no download."
+        )
+    return train, test
+
+
+def load_digits(shape: tuple[int, ...], seed: int) -> tuple[Split, Split]:
+    """scikit-learn's bundled digits in 0..1: 1,200 for training and 597 for the test."""
+    images, labels = sklearn.datasets.load_digits(return_X_y=True)
+    images = images.reshape(-1, *shape).astype("float32") / 16
+    x, x_test, y, y_test = train_test_split(images, labels, train_size=1200, random_state=seed)
+    return (x, y), (x_test, y_test)
+
+
+def few_labels(data: Split, count: int) -> Split:
+    """The first `count` examples, repeated so that an epoch has as many steps as on all."""
+    chosen = np.arange(len(data[0])) % count
+    return data[0][chosen], data[1][chosen]
+
+
+def batched(examples: tf.data.Dataset, size: int) -> tf.data.Dataset:
+    options = tf.data.Options()
+    options.autotune.enabled = False  # The autotuner can stall for seconds at an epoch's end.
+    return examples.batch(size).prefetch(2).with_options(options)
+
+
+def trained_once(path: Path, train: Callable[[], keras.Model]) -> keras.Model:
+    """The model that an earlier run saved at `path`, or else a newly trained one."""
+    if path.exists():
+        print(f"Reloading {path}")
+        return keras.saving.load_model(path, compile=False)
+    print(f"Training {path.stem}")
+    model = train()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_suffix(f".{os.getpid()}.keras")
+    model.save(partial)
+    partial.replace(path)
+    return model
+
+
+def print_errors(models: Mapping[str, keras.Model], x: Any, y: np.ndarray) -> None:
+    print(f"\n{'':20}{'parameters':>12}{'test errors':>13}{'accuracy':>10}")
+    for name, model in models.items():
+        wrong = model.predict(x, batch_size=256, verbose=0).argmax(axis=-1) != y
+        print(f"{name:20}{model.count_params():12,}{wrong.sum():13,}{1 - wrong.mean():10.2%}")
+
+
+def export_and_check(distiller: kd.Distiller, out: Path, x: np.ndarray) -> None:
+    """Exports the student, and serves it as a program without Keras would."""
+    path = out / "student"
+    distiller.export(path, verbose=False)
+    served = tf.saved_model.load(str(path))
+    np.testing.assert_allclose(served.serve(x), distiller.student(x), rtol=1e-3, atol=1e-3)
+    print(f"\nThe student is in {path}, and gives the same predictions when served from there.")
