@@ -1,6 +1,5 @@
 """The compiled loss: what it says of the task, and its values."""
 
-import functools
 from typing import NamedTuple
 
 import keras
@@ -70,19 +69,23 @@ class LabelLoss(NamedTuple):
 
 def evaluate(match: LabelMatch, share: Tensor) -> Sum:
     """The loss on this replica's rows, such that total / count follows its `reduction`."""
-    unreduced = variant(match.loss, reduction=None)
+    masks = [mask_of(match.y_pred)]
+
+    def call(y_true: Tensor, y_pred: Tensor) -> Tensor:
+        values = match.loss.call(y_true, y_pred)
+        masks.append(mask_of(values))  # From `ignore_class`.
+        return values
+
+    unreduced = variant(match.loss, reduction=None, call=call)
     values = tf.cast(unreduced(match.y_true, match.y_pred), tf.float32)
     rows = tf.shape(keras.tree.flatten(match.y_pred)[0])[0]
     if values.shape.rank == 0:  # A loss that took the mean itself.
         values = tf.fill([rows], values)
-    if isinstance(values, tf.RaggedTensor):
-        values = values.flat_values
-    reduce = functools.partial(weighting.reduce, masks=[mask_of(match.y_pred)])
-    total, count = reduce(values, weights=match.sample_weight)
+    total, count = weighting.reduce(values, masks, match.sample_weight)
     if match.loss.reduction == "mean_with_sample_weight":
-        return Sum(total, reduce(tf.ones_like(values), weights=match.sample_weight).total)
-    if match.loss.reduction in ("sum", "none", None):
-        if mask_of(match.y_pred) is None:  # `reduce` took each row's mean.
+        count = weighting.reduce(tf.ones_like(values), masks, match.sample_weight).total
+    elif match.loss.reduction in ("sum", "none", None):
+        if all(mask is None for mask in masks):  # `reduce` took each row's mean.
             total *= tf.cast(tf.reduce_prod(tf.shape(values)[1:]), tf.float32)
         count = tf.cast(rows, tf.float32)
         total *= distribute.total(share * count)

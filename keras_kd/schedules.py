@@ -5,7 +5,6 @@ import numbers
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-import keras
 from keras import ops
 from keras.optimizers.schedules import LearningRateSchedule
 
@@ -16,8 +15,6 @@ Schedulable: TypeAlias = float | LearningRateSchedule
 
 def check(name: str, value: Any, allowed: str, accepts: Callable[[float], bool]) -> Schedulable:
     """Returns `value` as a float or a schedule, or raises an error that names the argument."""
-    if isinstance(value, dict):
-        value = keras.saving.deserialize_keras_object(value)
     if isinstance(value, LearningRateSchedule):
         number = float(value(0))
     else:

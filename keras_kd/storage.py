@@ -1,5 +1,6 @@
 """Saving, loading and exporting a Distiller."""
 
+import copy
 import json
 import os
 from collections.abc import MutableMapping
@@ -11,6 +12,7 @@ import tensorflow as tf
 
 from keras_kd import distribute
 from keras_kd.files import destination
+from keras_kd.interception import all_layers
 from keras_kd.trainer import Trainer
 
 FORMAT_VERSION = 1
@@ -34,8 +36,15 @@ class StoredModel(Trainer):
     ) -> None:
         """As `keras.Model.save`, with both models. A kill leaves the last good file."""
         atomic = overwrite and str(filepath).endswith(".keras")
-        with destination(filepath, self.distribute_strategy, atomic) as path:
-            super().save(path, overwrite, zipped, **kwargs)
+        teacher = self.teacher
+        if set(all_layers(self)).intersection([teacher, *all_layers(teacher)]):
+            # Keras would store a layer of both models once, and then fail to load it twice.
+            self._teacher.model = copy.deepcopy(teacher)
+        try:
+            with destination(filepath, self.distribute_strategy, atomic) as path:
+                super().save(path, overwrite, zipped, **kwargs)
+        finally:
+            self._teacher.model = teacher
         distribute.wait_for_workers(self.distribute_strategy)
 
     def save_weights(

@@ -121,6 +121,7 @@ def test_the_teacher_is_never_changed():
     inputs = keras.Input((6,))
     x = layers.BatchNormalization()(layers.Dense(8, trainable=False)(inputs))
     x = layers.BatchNormalization()(layers.Dropout(0.5)(x), training=True)
+    x = chain((8,), layers.Dense(8), layers.BatchNormalization())(x, training=True)
     teacher = keras.Model(inputs, layers.Dense(CLASSES)(x))
 
     def state():

@@ -70,6 +70,38 @@ def test_two_and_two_epochs_equal_four(tmp_path, file):
     assert_close(second.get_weights(), straight.get_weights())
 
 
+def test_models_that_share_a_frozen_layer_are_saved_whole(tmp_path):
+    shared = layers.Dense(4, trainable=False)
+    distiller = compiled(*(chain((6,), shared, layers.Dense(CLASSES), seed=s) for s in (1, 2)))
+    distiller.save(tmp_path / "shared.keras")
+    loaded = keras.saving.load_model(tmp_path / "shared.keras")
+    assert_close(logs_of(loaded, X), logs_of(distiller, X))
+    assert distiller.teacher.layers[0] is shared
+
+
+@keras.saving.register_keras_serializable("tests")
+class Bag(keras.Model):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.embed, self.head = layers.Embedding(9, 3, name="embed"), layers.Dense(CLASSES)
+
+    def call(self, tokens):
+        return self.head(keras.ops.mean(self.embed(tokens), axis=1))
+
+
+def test_subclassed_models_resume_without_being_built_first(tmp_path):
+    def new():
+        return compiled(Bag(), Bag(), None, from_logits(), "adam")
+
+    tokens, first, second = integers(9, 16, 4), new(), new()
+    fit(first, tokens, Y)
+    first.save(tmp_path / "bag.keras")
+    second.load_weights(tmp_path / "bag.keras")
+    third = keras.saving.load_model(tmp_path / "bag.keras")
+    expected, *resumed = (fit(x, tokens, Y, epochs=2) for x in (first, second, third))
+    assert_close(resumed, [expected] * 2)
+
+
 def test_a_distiller_can_be_saved_before_it_has_seen_data(tmp_path):
     distiller = compiled(mlp(1), mlp(2), kd.losses.Hint("hidden", "hidden"), teacher_cache=False)
     distiller.save(tmp_path / "new.keras")

@@ -10,7 +10,7 @@ import pytest
 import tensorflow as tf
 from helpers import assert_close, normal
 
-from keras_kd.losses import FSP, MMD, Hint, LogitMatching, SoftTarget
+from keras_kd.losses import FSP, MMD, DistillationLoss, Hint, LogitMatching, SoftTarget
 
 
 def unweighted(formula, **settings):
@@ -114,7 +114,7 @@ class TestContract:
         config = json.loads(json.dumps(keras.saving.serialize_keras_object(self.loss)))
         twin = keras.saving.deserialize_keras_object(config)
         twin.set_weights(self.loss.get_weights())
-        assert twin.get_config() == self.loss.get_config()
+        assert json.dumps(twin.get_config()) == json.dumps(self.loss.get_config())
         assert_close(value_and_gradients(twin, self.student, self.teacher), expected)
 
     def test_is_the_same_under_xla(self):
@@ -176,6 +176,16 @@ def test_the_gaussian_width_is_constant_in_the_gradient():
         value_and_gradients(MMD(kernel="gaussian"), student, teacher),
         value_and_gradients(fixed, student, teacher),
     )
+
+
+def test_a_subclass_keeps_its_arguments_without_a_config_of_its_own():
+    class Scaled(DistillationLoss):
+        def __init__(self, tap, scale=1.0):
+            super().__init__(tap, tap)
+            self.scale = 2 * scale
+
+    twin = Scaled.from_config(Scaled("stage", scale=3.0).get_config())
+    assert (twin.student_layer, twin.scale) == ("stage", 6.0)
 
 
 def test_a_loss_refuses_other_widths_than_it_was_built_for():

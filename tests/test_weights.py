@@ -133,6 +133,14 @@ def test_the_label_loss_keeps_its_reduction(reduction):
     assert_close(ours["student_loss"], plain["loss"])
 
 
+def test_the_label_loss_keeps_its_ignored_class():
+    student, tags = tagger(2, 3, masks=False), np.where(TOKENS > 0, TAGS, -1)
+    student.compile(loss=from_logits(ignore_class=-1))
+    distiller = compiled(tagger(1, 4), student, loss=from_logits(ignore_class=-1))
+    ours, plain = (logs_of(model, TOKENS, tags) for model in (distiller, student))
+    assert_close(ours["student_loss"], plain["loss"])
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_random_set_ups_agree_with_the_float64_reference(seed):
     rng = np.random.default_rng(seed)

@@ -1,8 +1,9 @@
 """The protocol that every distillation loss follows."""
 
+import inspect
 import re
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import keras
 
@@ -28,6 +29,15 @@ class DistillationLoss(keras.layers.Layer):
         weight: The term's factor in the total loss: a number or a Keras schedule.
         name: The term's key in the logs. By default, the class's name in snake case.
     """
+
+    # Arguments that are saved as they are now, should the attribute have been set since.
+    settings: ClassVar[tuple[str, ...]] = ("name", "weight")
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        loss = super().__new__(cls, *args, **kwargs)
+        names = list(inspect.signature(cls.__init__).parameters)[1:]
+        object.__setattr__(loss, "_arguments", dict(zip(names, args, strict=False)) | kwargs)
+        return loss
 
     def __init__(
         self,
@@ -69,13 +79,16 @@ class DistillationLoss(keras.layers.Layer):
         raise NotImplementedError(f"{type(self).__name__} must implement `call`.")
 
     def get_config(self) -> dict[str, Any]:
-        return {
-            "name": self.name,
-            "trainable": self.trainable,
-            "teacher_layer": self.teacher_layer,
-            "student_layer": self.student_layer,
-            "weight": keras.saving.serialize_keras_object(self.weight),
-        }
+        """The arguments that the loss was made with, so a subclass needs no `get_config`."""
+        settings = {name: getattr(self, name) for name in self.settings}
+        parameters = inspect.signature(type(self).__init__).parameters
+        if not any(x.kind is x.VAR_KEYWORD for x in parameters.values()):
+            settings = {name: value for name, value in settings.items() if name in parameters}
+        return keras.saving.serialize_keras_object(self._arguments | settings)
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        return cls(**{k: keras.saving.deserialize_keras_object(v) for k, v in config.items()})
 
 
 def check_choice(name: str, value: Any, allowed: Collection[str | None]) -> Any:

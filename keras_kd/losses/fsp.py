@@ -60,12 +60,6 @@ class FSP(DistillationLoss):
         filled = ops.mean(ops.cast(mask, "float32"), axis=tuple(range(1, len(mask.shape))))
         return ops.divide_no_nan(error, ops.square(filled))
 
-    def get_config(self) -> dict[str, Any]:
-        config = super().get_config()
-        config["teacher_layers"] = config.pop("teacher_layer")
-        config["student_layers"] = config.pop("student_layer")
-        return config
-
     def _adapter(self, name: str, width: int | None, target: int | None) -> keras.Variable | None:
         return None if width == target else self.add_weight(shape=(width, target), name=name)
 

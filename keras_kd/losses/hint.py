@@ -26,6 +26,8 @@ class Hint(DistillationLoss):
         **kwargs: `weight` and `name`.
     """
 
+    settings = (*DistillationLoss.settings, "distance")
+
     def __init__(
         self,
         teacher_layer: Tap = None,
@@ -52,6 +54,3 @@ class Hint(DistillationLoss):
         if self.distance == "cosine":
             return 1 - ops.sum(maps.unit_vectors(student, -1) * maps.unit_vectors(summary, -1), -1)
         return ops.mean(ops.square(student - summary), axis=-1)
-
-    def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "distance": self.distance}

@@ -26,6 +26,8 @@ class LogitLoss(DistillationLoss):
         **kwargs: `weight` and `name`.
     """
 
+    settings = (*DistillationLoss.settings, "head")
+
     def __init__(
         self, *, output: Tap | tuple[Tap, Tap] = None, head: str | None = None, **kwargs: Any
     ) -> None:
@@ -56,11 +58,6 @@ class LogitLoss(DistillationLoss):
             return ops.mean(values, axis=-1)
         return self.compare(student, summary, step)
 
-    def get_config(self) -> dict[str, Any]:
-        config = super().get_config()
-        output = config.pop("teacher_layer"), config.pop("student_layer")
-        return {**config, "output": output, "head": self.head}
-
 
 @keras.saving.register_keras_serializable("keras_kd")
 class SoftTarget(LogitLoss):
@@ -72,6 +69,8 @@ class SoftTarget(LogitLoss):
             probability. This changes the loss; it lets very wide outputs fit in the cache.
         **kwargs: `output`, `head`, `weight` and `name`. See `LogitLoss`.
     """
+
+    settings = (*LogitLoss.settings, "temperature", "top_k")
 
     def __init__(
         self, temperature: schedules.Schedulable = 4.0, *, top_k: int | None = None, **kwargs: Any
@@ -111,10 +110,6 @@ class SoftTarget(LogitLoss):
         p = ops.exp(log_p)
         # A class that is ruled out with a logit of -inf adds 0, not NaN.
         return temperature**2 * ops.sum(p * ops.where(ops.equal(p, 0), 0.0, log_p - log_q), axis=-1)
-
-    def get_config(self) -> dict[str, Any]:
-        temperature = keras.saving.serialize_keras_object(self.temperature)
-        return {**super().get_config(), "temperature": temperature, "top_k": self.top_k}
 
 
 @keras.saving.register_keras_serializable("keras_kd")

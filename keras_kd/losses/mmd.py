@@ -33,6 +33,8 @@ class MMD(DistillationLoss):
         **kwargs: `weight` and `name`.
     """
 
+    settings = (*DistillationLoss.settings, "kernel", "degree", "offset", "sigma")
+
     def __init__(
         self,
         teacher_layer: Tap = None,
@@ -92,10 +94,6 @@ class MMD(DistillationLoss):
             kernels = [math.prod([x] * (self.degree - 1), start=x) for x in shifted]
         teachers, students, mixed = (ops.mean(kernel, axis=(1, 2)) for kernel in kernels)
         return teachers + students - 2 * mixed
-
-    def get_config(self) -> dict[str, Any]:
-        settings = {name: getattr(self, name) for name in ("kernel", "degree", "offset", "sigma")}
-        return {**super().get_config(), **settings}
 
     def _mean_embedding(self, samples: Tensor) -> Tensor:
         """The mean over channels of x, or of x x^T. MMD is the distance between two of these."""

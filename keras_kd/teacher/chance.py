@@ -4,6 +4,7 @@ import collections
 import warnings
 
 import numpy as np
+import tensorflow as tf
 
 from keras_kd.types import Tensor, Tree
 
@@ -21,13 +22,11 @@ class ChanceCheck:
 
     def observe(self, top: Tree, y: Tensor) -> None:
         """Takes the teacher's decisions, as `Agreement.target` gives them, and the labels."""
-        answers, labels = np.asarray(top["classes"]), np.asarray(y)
-        if labels.dtype.kind not in "biuf" or not labels.size:
-            self.done = True
-            return
-        if labels.size != answers.size and labels.shape[:-1] == answers.shape:
+        numeric = isinstance(y, tf.Tensor) and y.dtype != tf.string
+        answers, labels = np.asarray(top["classes"]), np.asarray(y if numeric else [])
+        if labels.size > answers.size and labels.shape[:-1] == answers.shape:
             labels = labels.argmax(axis=-1)
-        if labels.size != answers.size:
+        if labels.size != answers.size:  # These are no labels of the classes.
             self.done = True
             return
         labels = labels.reshape(answers.shape).astype(float).round()

@@ -7,13 +7,14 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_kd.freezing import unchanged
 from keras_kd.interception import all_layers, intercept
 from keras_kd.reader import Reader, preprocess
 from keras_kd.teacher import rows
 from keras_kd.teacher.folding import fold_batch_norms
 from keras_kd.terms import Readings
 from keras_kd.types import Tree
+
+_SELF_UPDATING = (keras.layers.BatchNormalization, keras.layers.SpectralNormalization)
 
 
 @keras.saving.register_keras_serializable("keras_kd")
@@ -78,7 +79,7 @@ class FrozenPass:
 
     def _read(self, inputs: Tree, fold: bool, dtype: str | None) -> Readings:
         layers = all_layers(self.reader.model)
-        norms = [x for x in layers if isinstance(x, keras.layers.BatchNormalization)]
+        norms = [layer for layer in layers if isinstance(layer, _SELF_UPDATING)]
         with (
             _computing_in(dtype, layers),
             fold_batch_norms(layers if fold else []),
@@ -102,5 +103,5 @@ def _computing_in(dtype: str | None, layers: Sequence[keras.Layer]) -> Iterator[
 
 def _keep_statistics(layer: keras.Layer, call: Callable, *args: Any, **kwargs: Any) -> Tree:
     # A model can wire `training=True` into a layer, as a GAN's generator often does.
-    with unchanged(layer.non_trainable_weights if kwargs.get("training") else []):
+    with keras.StatelessScope():
         return call(*args, **kwargs)

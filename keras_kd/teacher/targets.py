@@ -1,5 +1,6 @@
 """Get each batch's targets before its step, from the cache or from the teacher."""
 
+import warnings
 from collections.abc import Callable, Sequence
 
 import tensorflow as tf
@@ -66,6 +67,8 @@ class TeacherTargets:
             except UnsafeToCache as reason:
                 self._caching = False
                 self._cache.close(f"off, because {reason}")
+                if self._cache.folder:
+                    warnings.warn(f"`teacher_cache` is {self._cache.status}.", stacklevel=2)
         return self._compute(inputs)
 
     def end_pass(self) -> None:
