@@ -53,4 +53,4 @@ def _shortcut(traced: tf.types.experimental.ConcreteFunction) -> Callable[[Seque
     if isinstance(structure, dict) and not any(map(tf.nest.is_nested, structure.values())):
         keys = sorted(structure)
         return lambda tensors: dict(zip(keys, call(*tensors, *captures), strict=True))
-    return lambda tensors: tf.nest.pack_sequence_as(structure, call(*tensors, *captures))
+    return lambda tensors: tf.nest.pack_sequence_as(structure, call(*tensors, *captures) or ())
