@@ -1,6 +1,6 @@
 """Time this Distiller against `keras.distillation.Distiller` and the student alone.
 
-Prints Markdown tables. All of them take about 35 minutes on 2 cores; name some to run fewer.
+Prints Markdown tables. All of them take about half an hour on 2 cores; name some to run fewer.
 """
 
 import argparse
@@ -66,7 +66,7 @@ def fresh(pairs: Sequence[str]) -> Table:
                 Arm(pair, "ours", "fresh", tapped, options={"teacher_dtype": x})
                 for x in (None, "bfloat16")
             ]
-            peer, *timings = race([Arm(pair, "peer", "fresh", tapped), *ours], 5)
+            peer, *timings = race([Arm(pair, "peer", "fresh", tapped), *ours], 4)
             row += [peer.step_ms / timing.step_ms for timing in timings]
         rows.append(row)
         yield [pair, *_ratios(*row)]

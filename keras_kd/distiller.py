@@ -120,6 +120,7 @@ class Distiller(StoredModel):
             loss = self.optimizer.scale_loss(self._forward(batch, training=True))
         weights = self.plan.active(self.trainable_weights)
         distribute.apply(self.optimizer, tape.gradient(loss, weights), weights)
+        distribute.average_statistics(self.student)
         return self.get_metrics_result()
 
     def test_step(self, data: Tree) -> dict[str, Tensor]:

@@ -153,6 +153,22 @@ def apply(optimizer: keras.Optimizer, gradients: Sequence[Tensor], weights: Sequ
     optimizer.apply(gradients, weights)
 
 
+def average_statistics(model: keras.Model) -> None:
+    """Keeps unsynchronised BatchNorm's moving statistics the same on all replicas.
+
+    Keras lets each replica keep its own, so workers would end up with different models.
+    """
+    replicas = tf.distribute.get_replica_context().num_replicas_in_sync
+    norms = [x for x in all_layers(model) if isinstance(x, keras.layers.BatchNormalization)]
+    moving = [
+        w for x in norms if x.trainable and not x.synchronized for w in x.non_trainable_weights
+    ]
+    if replicas > 1 and moving:
+        sums = total([tf.convert_to_tensor(weight) for weight in moving])
+        for weight, value in zip(moving, sums, strict=True):
+            weight.assign(value / replicas)
+
+
 def on_replicas(strategy: Strategy, function: Callable, mode: Mode) -> Callable:
     """Makes a function from one argument for each local replica to one result for each."""
     return _compiled(lambda arguments: _run(strategy, function, arguments), mode)

@@ -54,6 +54,14 @@ def test_an_empty_replica_leaves_plain_batch_norm_finite():
     assert all(np.isfinite(copy).all() for copy in copies)
 
 
+def test_plain_batch_norm_ends_with_the_mean_of_the_replicas_statistics():
+    with mirrored(2).scope():
+        norm = keras.layers.BatchNormalization(momentum=0.5)
+        distiller = compiled(mlp(1), keras.Sequential([keras.Input((6,)), norm, mlp(2)]))
+    fit(distiller, X[:14])
+    assert_close(list(norm.moving_mean.value.values), [X[:14].mean(axis=0) / 2] * 2)
+
+
 def test_a_mirrored_run_resumes_from_a_saved_distiller(tmp_path):
     def new():
         losses = [kd.losses.SoftTarget(), kd.losses.Hint("hidden", "head")]
