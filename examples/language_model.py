@@ -17,7 +17,7 @@ from sklearn.model_selection import train_test_split
 
 import keras_kd as kd
 
-LENGTH, CHARACTERS, BATCH, STUDENT_EXAMPLES = 64, 128, 32, 320
+LENGTH, CHARACTERS, BATCH, STUDENT_EXAMPLES = 64, 128, 32, 160
 
 
 def load_windows() -> np.ndarray:
@@ -50,7 +50,7 @@ def train(model: keras.Model, windows: np.ndarray, epochs: int) -> keras.Model:
 def main() -> None:
     parser = common.parser(__doc__, "language_model")
     parser.add_argument("--teacher-epochs", type=common.positive, default=5)
-    parser.add_argument("--epochs", type=common.positive, default=60, help="for each student")
+    parser.add_argument("--epochs", type=common.positive, default=120, help="for each student")
     args = parser.parse_args()
     keras.utils.set_random_seed(args.seed)
     windows, test = train_test_split(load_windows(), test_size=0.1, random_state=args.seed)
@@ -60,7 +60,7 @@ def main() -> None:
     print("The student alone")
     alone = train(language_model(64), windows[:STUDENT_EXAMPLES], args.epochs)
     print("The distilled student")
-    distiller = kd.Distiller(teacher, language_model(64), kd.losses.SoftTarget(temperature=2.0))
+    distiller = kd.Distiller(teacher, language_model(64), kd.losses.SoftTarget(temperature=1.0))
     train(distiller, windows[:STUDENT_EXAMPLES], args.epochs)
 
     models = {"teacher": teacher, "student alone": alone, "distilled student": distiller.student}

@@ -164,9 +164,9 @@ def average_statistics(model: keras.Model) -> None:
         w for x in norms if x.trainable and not x.synchronized for w in x.non_trainable_weights
     ]
     if replicas > 1 and moving:
-        sums = total([tf.convert_to_tensor(weight) for weight in moving])
-        for weight, value in zip(moving, sums, strict=True):
-            weight.assign(value / replicas)
+        means = total([weight / replicas for weight in moving])
+        for weight, mean in zip(moving, means, strict=True):
+            weight.assign(mean)
 
 
 def on_replicas(strategy: Strategy, function: Callable, mode: Mode) -> Callable:

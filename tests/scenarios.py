@@ -112,7 +112,8 @@ if __name__ == "__main__":
         pickle.dumps({name: run(name, strategy) for name in SCENARIOS})
     )
     with strategy.scope():
-        distiller = compiled(mlp(1), mlp(2))
+        distiller = compiled(mlp(1), chain((6,), layers.BatchNormalization(), mlp(2)))
     fit(distiller, X, callbacks=[kd.callbacks.StudentCheckpoint(folder / "student.keras")])
+    np.savez(folder.with_suffix(".npz"), *distiller.get_weights())
     distiller.save(folder / "distiller.keras")
     distiller.export(folder / "served", verbose=False)

@@ -136,6 +136,8 @@ def test_two_workers_match_one_device_and_only_the_chief_writes(tmp_path):
     expected = {name: on_one_device(name) for name in scenarios.SCENARIOS}
     for worker in "01":
         assert_close(pickle.loads((tmp_path / worker / "results").read_bytes()), expected)
+    # With unsynchronised BatchNorm, the workers still end with one model.
+    assert_close(*(dict(np.load(tmp_path / f"{worker}.npz")) for worker in "01"), 0)
     written = [{path.name for path in (tmp_path / worker).iterdir()} for worker in "01"]
     assert written == [{"results", "student.keras", "distiller.keras", "served"}, {"results"}]
 

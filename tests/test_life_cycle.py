@@ -148,12 +148,13 @@ def test_stock_callbacks_work_and_need_no_mode(tmp_path, monitor, best):
         keras.callbacks.CSVLogger(tmp_path / "log.csv"),
         keras.callbacks.TensorBoard(tmp_path),
     ]
-    distiller = compiled(mlp(1), mlp(2), loss=from_logits(), optimizer=keras.optimizers.SGD(2.0))
+    distiller = compiled(mlp(1), mlp(2), loss=from_logits(), optimizer=keras.optimizers.SGD(0.5))
     callbacks = [stopping, plateau, checkpoint, *writers]
-    history = fit(distiller, X, Y, epochs=4, validation_data=(X, Y), callbacks=callbacks)
+    many = normal(400, 6), integers(CLASSES, 400)
+    history = fit(distiller, X, Y, epochs=4, validation_data=many, callbacks=callbacks)
     assert len(set(history[monitor])) > 1
     assert stopping.best == checkpoint.best == best(history[monitor])
-    assert history["learning_rate"][-1] < 2.0
+    assert history["learning_rate"][-1] < 0.5
     with (tmp_path / "log.csv").open() as file:
         assert [float(row[monitor]) for row in csv.DictReader(file)] == history[monitor]
     assert list(tmp_path.glob("train/events*"))

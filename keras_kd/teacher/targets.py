@@ -82,38 +82,50 @@ class TeacherTargets:
         read = self._pass.run if self._mode.eager else self._pass.traced
         return self._summarize(read(inputs))
 
-    def _through_cache(self, inputs: Sequence[Tree], training: bool, verify: bool) -> list[Tree]:
-        signatures = {rows.signature_of(x) for x in inputs}
-        signature = signatures.pop()
-        if signature is None or signatures:
+    def _through_cache(
+        self, inputs: Sequence[Tree], training: bool, verify: bool
+    ) -> Sequence[Tree]:
+        signature, *others = {rows.signature_of(x) for x in inputs}
+        if signature is None or others:
             raise UnsafeToCache("the teacher's inputs are not dense tensors with one row each")
         if verify or not self._verified:
             self._verify(inputs[0], often=verify)
 
-        fresh = None
-        if signature not in self._layouts:
-            fresh = self._compute(inputs)
-            self._layouts[signature] = rows.Layout(signature, fresh[0])
+        computed = None
+        if signature not in self._layouts:  # Only an answer shows what the rows look like.
+            computed = self._compute(inputs)
+            self._layouts[signature] = rows.Layout(signature, computed[0])
         layout = self._layouts[signature]
         keys = [layout.keys(x) for x in inputs]
-        found: list[list] = [self._cache.get(k, training) for k in keys]
-        if fresh is None and not any(None in f for f in found):
-            self.busy = False
-            return [layout.unpack(f) for f in found]
+        found = [self._cache.get(own, training) for own in keys]
+        if computed is None and any(map(any, found)):
+            return self._complete(inputs, keys, found, layout, training)
 
-        wanted = [[i for i, row in enumerate(f) if fresh or row is None] for f in found]
-        whole = all(len(w) == len(f) for w, f in zip(wanted, found, strict=True))
-        if fresh is None:
-            subsets = inputs if whole else map(self._subset, inputs, wanted, map(len, found))
-            fresh = self._compute(list(subsets))
-        if whole and not self._cache.accepts(training):
-            return fresh
-        for targets, indices, own_keys, own_rows in zip(fresh, wanted, keys, found, strict=True):
-            packed = layout.pack(targets)[: len(indices)]
-            self._cache.put([own_keys[i] for i in indices], packed, training)
-            for index, row in zip(indices, packed, strict=True):
-                own_rows[index] = row
-        return fresh if whole else [layout.unpack(f) for f in found]
+        computed = computed or self._compute(inputs)
+        if self._cache.accepts(training):
+            for own, targets in zip(keys, computed, strict=True):
+                self._cache.put(own, layout.pack(targets), training)
+        return computed
+
+    def _complete(
+        self,
+        inputs: Sequence[Tree],
+        keys: Sequence[list[int]],
+        found: Sequence[list],
+        layout: rows.Layout,
+        training: bool,
+    ) -> Sequence[Tree]:
+        """The targets from the rows that were found, and from the teacher for the rest."""
+        self.busy = any(None in own for own in found)
+        if self.busy:
+            missing = [[i for i, row in enumerate(own) if row is None] for own in found]
+            computed = self._compute(list(map(self._subset, inputs, missing, map(len, found))))
+            for replica, indices in enumerate(missing):
+                packed = layout.pack(computed[replica])[: len(indices)]
+                self._cache.put([keys[replica][i] for i in indices], packed, training)
+                for index, row in zip(indices, packed, strict=True):
+                    found[replica][index] = row
+        return [layout.unpack(own) for own in found]
 
     def _subset(self, inputs: Tree, indices: list[int], size: int) -> Tree:
         # Every replica needs a row, and XLA compiles anew for every size.
