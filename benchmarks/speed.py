@@ -1,20 +1,19 @@
 """Time this Distiller against `keras.distillation.Distiller` and the student alone.
 
-Prints Markdown tables. All of them take about half an hour on 2 cores; name some to run fewer.
+Prints Markdown tables. All of them take about an hour on 2 cores; name some to run fewer.
 """
 
 import argparse
 import os
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 import mmd_cost
-from arms import Arm, race
+from arms import Arm, Timing, race
 from pairs import PAIRS, RESNETS
-
-Table = Iterator[Sequence[str]]
+from tables import Table, print_table
 
 
 def repeating(pairs: Sequence[str]) -> Table:
@@ -35,7 +34,7 @@ def repeating(pairs: Sequence[str]) -> Table:
         whole_fits.append(peer.fit_s / ours.fit_s)
         yield [
             pair,
-            *(f"{arm.step_ms:.3g}" for arm in arms),
+            *_times(*arms),
             *_ratios(ours.step_ms / alone.step_ms, peer.step_ms / ours.step_ms, whole_fits[-1]),
             ", ".join(f"{arm.peak_mib:.0f}" for arm in arms),
         ]
@@ -49,8 +48,7 @@ def features(pairs: Sequence[str]) -> Table:
         peer, ours = race([Arm(pair, x, features=True) for x in ("peer", "ours")], 5)
         yield [
             pair,
-            f"{peer.step_ms:.3g}",
-            f"{ours.step_ms:.3g}",
+            *_times(peer, ours),
             *_ratios(peer.step_ms / ours.step_ms),
         ]
 
@@ -111,6 +109,10 @@ def mmd(_: Sequence[str]) -> Table:
         ]
 
 
+def _times(*timings: Timing) -> list[str]:
+    return [f"{float(f'{timing.step_ms:.3g}'):g}" for timing in timings]
+
+
 def _ratios(*values: float) -> list[str]:
     return [f"{value:.2f}x" for value in values]
 
@@ -122,10 +124,7 @@ def main() -> None:
     parser.add_argument("--pairs", nargs="+", choices=PAIRS, default=list(PAIRS))
     args = parser.parse_args()
     for name in args.tables:
-        print(f"\n### {tables[name].__doc__}\n")
-        for index, cells in enumerate(tables[name](args.pairs)):
-            rule = "\n" + "|---" * len(cells) + "|" if index == 0 else ""
-            print(f"| {' | '.join(cells)} |{rule}", flush=True)
+        print_table(tables[name], args.pairs)
 
 
 if __name__ == "__main__":

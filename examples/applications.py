@@ -73,12 +73,14 @@ def main() -> None:
         teacher_preprocessing=for_teacher,
     )
     distiller.compile(keras.optimizers.Adam(0.01))
-    distiller.fit(x, batch_size=BATCH, epochs=args.epochs)
+    history = distiller.fit(x, batch_size=BATCH, epochs=args.epochs)
+    distiller.summary()
 
     on_digits = keras.Sequential([keras.Input((8, 8, 1)), layers.Lambda(for_teacher), teacher])
     models = {"teacher": on_digits, "student alone": alone, "distilled student": distiller.student}
-    common.print_errors(models, x_test, y_test)
-    common.export_and_check(distiller, args.out, x_test)
+    common.report(models, (x_test, y_test), args.out)
+    kd.plot_history(history).savefig(args.out / "history.png")
+    common.export_and_check(distiller.student, args.out, x_test)
 
 
 if __name__ == "__main__":

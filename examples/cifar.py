@@ -15,13 +15,10 @@ import os
 
 import common
 import keras
-import numpy as np
 import tensorflow as tf
-from resnet import resnet
+from resnet import FLOWS, resnet
 
 import keras_kd as kd
-
-FLOWS = [("stem", "stage1"), ("stage2_start", "stage2"), ("stage3_start", "stage3")]
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -54,28 +51,13 @@ def choose_strategy() -> tf.distribute.Strategy:
     return tf.distribute.get_strategy()
 
 
-def augmented(data: common.Split, args: argparse.Namespace, views: int | None) -> tf.data.Dataset:
-    """Pads by 4, crops and flips. An image and a view's number fix the result, in every run."""
-
-    def augment(index: tf.Tensor, example: tuple) -> tuple[tf.Tensor, tf.Tensor]:
-        image, label = example
-        view = tf.random.uniform((), maxval=views or 2**31, dtype=tf.int64)
-        crop, flip = tf.unstack(tf.random.split([index, view]))
-        padded = tf.pad(image, [[4, 4], [4, 4], [0, 0]], constant_values=128)
-        image = tf.image.stateless_random_crop(padded, (32, 32, 3), crop)
-        return tf.image.stateless_random_flip_left_right(image, flip), label
-
-    examples = tf.data.Dataset.from_tensor_slices(data).enumerate()
-    return common.batched(examples.shuffle(len(data[0]), args.seed).map(augment), args.batch_size)
-
-
 def main() -> None:
     args = parse_arguments()
     strategy = choose_strategy()
     keras.utils.set_random_seed(args.seed)
     data, (x_test, y_test) = common.load_images(args.dataset, args.data_dir, args.examples)
     classes = int(args.dataset.removeprefix("cifar"))
-    batches = augmented(data, args, args.views)
+    batches = common.cropped_and_flipped(data, args.batch_size, args.seed, args.views)
 
     # Each folder's name holds every setting that its model depends on.
     recipe = f"{args.dataset}-{len(data[0])}-batch{args.batch_size}-seed{args.seed}"
@@ -105,7 +87,7 @@ def main() -> None:
         # With no teacher a Distiller trains on the labels alone, which, unlike a plain Keras
         # model, it can do on several workers.
         teacher = resnet(args.teacher_depth, args.teacher_width, classes)
-        all_views = augmented(data, args, views=None)
+        all_views = common.cropped_and_flipped(data, args.batch_size, args.seed)
         train(
             f"teacher-{of_teacher}", kd.Distiller(None, teacher, []), all_views, args.teacher_epochs
         )
@@ -136,9 +118,9 @@ def main() -> None:
         train(distilled, distiller, batches, epochs)
         print(distiller.teacher_cache)
 
-        models = {"teacher": teacher, "student alone": alone.student, "distilled student": student}
-        common.print_errors(models, x_test, y_test)
-    common.export_and_check(distiller, args.out, x_test[:64].astype(np.float32))
+    models = {"teacher": teacher, "student alone": alone.student, "distilled student": student}
+    common.report(models, (x_test, y_test), args.out)
+    distiller.export(args.out / "student", verbose=False)  # On several workers, by the chief alone.
 
 
 if __name__ == "__main__":

@@ -38,28 +38,32 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def load_images(name: str, data_dir: str | None, limit: int | None) -> tuple[Split, Split]:
+def load_images(
+    name: str, data_dir: str | None, limit: int | None, label: str = "label"
+) -> tuple[Split, Split]:
     """A TFDS data set's training and test split, as uint8 images and labels."""
+    splits, _ = _load(name, data_dir)
+    batches = (split.take(limit or -1).batch(4096).as_numpy_iterator() for split in splits)
+    train, test = (zip(*((x["image"], x[label]) for x in split), strict=True) for split in batches)
+    return tuple(map(np.concatenate, train)), tuple(map(np.concatenate, test))
+
+
+def class_names(name: str, data_dir: str | None) -> list[str]:
+    return _load(name, data_dir)[1].features["label"].names
+
+
+def _load(name: str, data_dir: str | None) -> tuple[list[tf.data.Dataset], Any]:
     os.environ.setdefault("NO_GCE_CHECK", "true")
     import tensorflow_datasets as tfds
 
     folder = Path(data_dir or os.environ.get("TFDS_DATA_DIR", "~/tensorflow_datasets")).expanduser()
     try:
-        splits = tfds.load(
+        return tfds.load(
             name,
             split=["train", "test"],
             data_dir=str(folder),
-            as_supervised=True,
+            with_info=True,
             download=not any(folder.glob(f"{name}/*/dataset_info.json")),
-        )
-        train, test = (
-            tuple(
-                map(
-                    np.concatenate,
-                    zip(*tfds.as_numpy(x.take(limit or -1).batch(4096)), strict=True),
-                )
-            )
-            for x in splits
         )
     except Exception as error:  # TFDS passes on whatever the network or the disk raised.
         reason = str(error).strip().partition("\n")[0][:200] or type(error).__name__
@@ -67,7 +71,6 @@ def load_images(name: str, data_dir: str | None, limit: int | None) -> tuple[Spl
             f"Cannot load {name}: {reason}\nPass --data-dir with a TFDS folder that holds it, "
             "or run examples/quickstart.py, which needs no download."
         )
-    return train, test
 
 
 def load_digits(shape: tuple[int, ...], seed: int) -> tuple[Split, Split]:
@@ -76,6 +79,12 @@ def load_digits(shape: tuple[int, ...], seed: int) -> tuple[Split, Split]:
     images = images.reshape(-1, *shape).astype("float32") / 16
     x, x_test, y, y_test = train_test_split(images, labels, train_size=1200, random_state=seed)
     return (x, y), (x_test, y_test)
+
+
+def with_validation(train: Split, test: Split, share: float) -> dict[str, Split]:
+    """The three splits by name, with the last `share` of the training data held out."""
+    (x, y), cut = train, round((1 - share) * len(train[0]))
+    return {"train": (x[:cut], y[:cut]), "validation": (x[cut:], y[cut:]), "test": test}
 
 
 def few_labels(data: Split, count: int) -> Split:
@@ -88,6 +97,27 @@ def batched(examples: tf.data.Dataset, size: int) -> tf.data.Dataset:
     options = tf.data.Options()
     options.autotune.enabled = False  # The autotuner can stall for seconds at an epoch's end.
     return examples.batch(size).prefetch(2).with_options(options)
+
+
+def crop_and_flip(image: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
+    """CIFAR's usual augmentation: pad by 4, crop, and flip half of the time."""
+    crop, flip = tf.unstack(tf.random.split(seed))
+    padded = tf.pad(image, [[4, 4], [4, 4], [0, 0]], constant_values=128)
+    image = tf.image.stateless_random_crop(padded, (32, 32, 3), crop)
+    return tf.image.stateless_random_flip_left_right(image, flip)
+
+
+def cropped_and_flipped(
+    data: Split, batch_size: int, seed: int, views: int | None = None
+) -> tf.data.Dataset:
+    """Shuffled batches. With `views`, each image has that many forms, the same in every run."""
+
+    def augment(index: tf.Tensor, example: tuple) -> tuple[tf.Tensor, tf.Tensor]:
+        view = tf.random.uniform((), maxval=views or 2**31, dtype=tf.int64)
+        return crop_and_flip(example[0], tf.stack([index, view])), example[1]
+
+    examples = tf.data.Dataset.from_tensor_slices(data).enumerate()
+    return batched(examples.shuffle(len(data[0]), seed).map(augment), batch_size)
 
 
 def trained_once(path: Path, train: Callable[[], keras.Model]) -> keras.Model:
@@ -104,17 +134,18 @@ def trained_once(path: Path, train: Callable[[], keras.Model]) -> keras.Model:
     return model
 
 
-def print_errors(models: Mapping[str, keras.Model], x: Any, y: np.ndarray) -> None:
-    print(f"\n{'':20}{'parameters':>12}{'test errors':>13}{'accuracy':>10}")
-    for name, model in models.items():
-        wrong = model.predict(x, batch_size=256, verbose=0).argmax(axis=-1) != y
-        print(f"{name:20}{model.count_params():12,}{wrong.sum():13,}{1 - wrong.mean():10.2%}")
+def report(models: Mapping[str, keras.Model], test: Split, out: Path, **options: Any) -> None:
+    """Prints the models' comparison on the test data, and saves its plot."""
+    comparison = kd.compare(models, *test, **options)
+    print(f"\n{comparison}")
+    out.mkdir(parents=True, exist_ok=True)
+    comparison.plot().savefig(out / "comparison.png")
 
 
-def export_and_check(distiller: kd.Distiller, out: Path, x: np.ndarray) -> None:
+def export_and_check(student: keras.Model, out: Path, x: np.ndarray) -> None:
     """Exports the student, and serves it as a program without Keras would."""
     path = out / "student"
-    distiller.export(path, verbose=False)
+    student.export(path, verbose=False)
     served = tf.saved_model.load(str(path))
-    np.testing.assert_allclose(served.serve(x), distiller.student(x), rtol=1e-3, atol=1e-3)
+    np.testing.assert_allclose(served.serve(x), student(x), rtol=1e-3, atol=1e-3)
     print(f"\nThe student is in {path}, and gives the same predictions when served from there.")

@@ -64,8 +64,9 @@ def main() -> None:
     train(distiller, windows[:STUDENT_EXAMPLES], args.epochs)
 
     models = {"teacher": teacher, "student alone": alone, "distilled student": distiller.student}
-    common.print_errors(models, test[:, :-1], test[:, 1:])
-    common.export_and_check(distiller, args.out, test[:8, :-1])
+    names = [repr(chr(code)) for code in range(CHARACTERS)]
+    common.report(models, (test[:, :-1], test[:, 1:]), args.out, class_names=names)
+    common.export_and_check(distiller.student, args.out, test[:8, :-1])
 
 
 if __name__ == "__main__":

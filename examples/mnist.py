@@ -35,14 +35,20 @@ def network(width: int, regularised: bool) -> keras.Model:
 
 
 def jitter(images: tf.Tensor, labels: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    return tf.image.random_crop(tf.pad(images, [[2, 2], [2, 2], [0, 0]]), (28, 28, 1)), labels
+    """Shifts each image of a batch by up to two pixels each way."""
+    images = tf.pad(images, [[0, 0], [2, 2], [2, 2], [0, 0]])
+    for axis in 1, 2:
+        starts = tf.random.uniform((tf.shape(images)[0], 1), maxval=5, dtype=tf.int32)
+        images = tf.gather(images, starts + tf.range(28), axis=axis, batch_dims=1)
+    return images, labels
 
 
 def train(
     model: keras.Model, data: common.Split, epochs: int, regularised: bool = False
 ) -> keras.Model:
     examples = tf.data.Dataset.from_tensor_slices(data).shuffle(len(data[0]))
-    batches = common.batched(examples.map(jitter) if regularised else examples, BATCH)
+    batches = common.batched(examples, BATCH)
+    batches = batches.map(jitter) if regularised else batches
     rate = keras.optimizers.schedules.CosineDecay(
         2e-3 if regularised else 5e-3, epochs * len(batches)
     )
@@ -83,8 +89,8 @@ def main() -> None:
     train(distiller, data, args.epochs)
 
     models = {"teacher": teacher, "student alone": alone, "distilled student": distiller.student}
-    common.print_errors(models, x_test, y_test)
-    common.export_and_check(distiller, args.out, x_test[:64].astype(np.float32))
+    common.report(models, (x_test, y_test), args.out)
+    common.export_and_check(distiller.student, args.out, x_test[:64].astype(np.float32))
 
 
 if __name__ == "__main__":

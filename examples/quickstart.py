@@ -42,8 +42,8 @@ def main() -> None:
     distiller.fit(x, batch_size=BATCH, epochs=EPOCHS)
 
     models = {"teacher": teacher, "student alone": alone, "distilled student": distiller.student}
-    common.print_errors(models, x_test, y_test)
-    common.export_and_check(distiller, args.out, x_test)
+    common.report(models, (x_test, y_test), args.out)
+    common.export_and_check(distiller.student, args.out, x_test)
 
 
 if __name__ == "__main__":

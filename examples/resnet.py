@@ -3,12 +3,16 @@
 import keras
 from keras import layers
 
+# The two ends of each stage, for FSP.
+FLOWS = [("stem", "stage1"), ("stage2_start", "stage2"), ("stage3_start", "stage3")]
+
 
 def resnet(depth: int, width: int = 1, classes: int = 100) -> keras.Model:
     """ResNet-`depth` with `width` times the channels, for images of 32 x 32 in 0..255.
 
     The taps are `stem` and, for each of the three stages, `stage1_start` (after its first
-    block's first convolution), `stage1_sum` (before its last ReLU) and `stage1` (after it).
+    block's first convolution), `stage1_sum` (before its last ReLU) and `stage1` (after it); and
+    then `pooled`.
     """
     if depth < 8 or (depth - 2) % 6:
         raise ValueError(f"`depth` must be one of 8, 14, 20, 26, ... Received: depth={depth}")
@@ -27,7 +31,7 @@ def resnet(depth: int, width: int = 1, classes: int = 100) -> keras.Model:
                 x = _convolution(x, channels, size=1, stride=stride)
             x = layers.Add(name=f"{name}_sum" if last else None)([y, x])
             x = layers.ReLU(name=name if last else None)(x)
-    logits = layers.Dense(classes, name="logits")(layers.GlobalAveragePooling2D()(x))
+    logits = layers.Dense(classes, name="logits")(layers.GlobalAveragePooling2D(name="pooled")(x))
     return keras.Model(images, logits, name=f"resnet{depth}x{width}")
 
 

@@ -10,6 +10,7 @@ from keras.saving import deserialize_keras_object, serialize_keras_object
 from keras.utils import unpack_x_y_sample_weight
 
 from keras_kd import arguments, distribute, schedules
+from keras_kd.auto_weights import AutoWeights
 from keras_kd.freezing import unchanged
 from keras_kd.interception import all_layers
 from keras_kd.loop import Batch
@@ -17,6 +18,7 @@ from keras_kd.losses import DistillationLoss
 from keras_kd.losses.base import check_choice
 from keras_kd.plan import Side
 from keras_kd.reader import preprocess
+from keras_kd.report.summary import describe
 from keras_kd.storage import StoredModel
 from keras_kd.teacher.cache import TeacherCache
 from keras_kd.teacher.forward import NoTeacher
@@ -87,6 +89,7 @@ class Distiller(StoredModel):
         self.student = student
         self.student_preprocessing = student_preprocessing
         self.distillation_losses = arguments.named_losses(distillation_losses, teacher)
+        self._auto_weights = AutoWeights(self.distillation_losses)
         self.student_loss_weight = schedules.check(
             "student_loss_weight", student_loss_weight, "from 0 to 1", lambda a: 0 <= a <= 1
         )
@@ -117,7 +120,7 @@ class Distiller(StoredModel):
     def train_step(self, data: Tree) -> dict[str, Tensor]:
         batch = self.with_targets(data, training=True)
         with unchanged(self.plan.idle_statistics), tf.GradientTape() as tape:
-            loss = self.optimizer.scale_loss(self._forward(batch, training=True))
+            loss = self.optimizer.scale_loss(tf.reduce_sum(self._forward(batch, training=True)))
         weights = self.plan.active(self.trainable_weights)
         distribute.apply(self.optimizer, tape.gradient(loss, weights), weights)
         distribute.average_statistics(self.student)
@@ -128,7 +131,7 @@ class Distiller(StoredModel):
         return self.get_metrics_result()
 
     def _forward(self, batch: Batch, training: bool) -> Tensor:
-        """Runs the student once, updates the logs, and returns this replica's part of the loss."""
+        """Runs the student once, updates the logs, and returns this replica's parts of the loss."""
         x, y, sample_weight = unpack_x_y_sample_weight(batch)
         inputs = preprocess(self.student_preprocessing, x, training)
         with distribute.own_added_losses(self.student):
@@ -146,6 +149,25 @@ class Distiller(StoredModel):
             step=0 if self.optimizer is None else tf.convert_to_tensor(self.optimizer.iterations),
             share=batch.share,
         )
+
+    def summary(self, x: Tree = None, print_fn: Callable[[str], Any] = print) -> None:
+        """Prints both models' sizes, and each loss with its taps, shapes, adapter and weight.
+
+        Args:
+            x: A batch of input. Before the first step, it gives the shapes for a student that
+                declares no inputs, or where there is preprocessing.
+            print_fn: Gets the text.
+        """
+        models = {"teacher": self.teacher, "student": self.student}
+        parts = self.distillation_losses, self._auto_weights.values, self._known_terms(x)
+        print_fn(describe(models, *parts, self.student_loss_weight))
+
+    def _gradient_norms(self, data: Batch) -> dict[str, Tensor]:
+        def forward() -> dict[str, Tensor]:
+            batch = self.with_targets(data, training=True)
+            return self.plan.objective.apart_from_auto(self._forward(batch, training=True))
+
+        return self._auto_weights.measure(forward, self.student.trainable_weights)
 
     def get_config(self) -> dict[str, Any]:
         parts = {name: serialize_keras_object(getattr(self, name)) for name in _SERIALIZED}

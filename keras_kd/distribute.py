@@ -76,6 +76,10 @@ def local_spec(spec: Tree) -> Tree:
     return tree.map_structure(first, spec, none_is_leaf=False)
 
 
+def rows_of(batch: Tree) -> int:
+    return next(x for x in tree.flatten(batch) if x is not None).shape[0]
+
+
 def split(strategy: Strategy, batch: Tree) -> tuple[Sequence[Tree], Sequence[Tensor | None]]:
     """Returns each local replica's rows and its share: 1, 0 for a copy, or `None` on one device.
 
@@ -90,7 +94,7 @@ def split(strategy: Strategy, batch: Tree) -> tuple[Sequence[Tree], Sequence[Ten
     local = len(strategy.extended.worker_devices)
     if len(batches) < local:  # From `train_on_batch` and its kin.
         batches = [*batches, *[_slice(batch, 0, 0)] * (local - 1)]
-    sizes = np.concatenate(_exchange(strategy, [_rows(x) for x in batches]))
+    sizes = np.concatenate(_exchange(strategy, [rows_of(x) for x in batches]))
     if sizes.all():
         return batches, [tf.constant(1.0)] * local
     whole = _gather(strategy, batches)
@@ -120,6 +124,27 @@ def total(values: Tensor) -> Tensor:
     """The sum over all replicas. Call it inside a step."""
     context = tf.distribute.get_replica_context()
     return context.all_reduce("SUM", values) if context.num_replicas_in_sync > 1 else values
+
+
+def on_global_batch(function: Callable[..., Tensor], *arguments: Tree) -> Tensor:
+    """Calls `function` on the rows of all replicas, and returns this replica's rows of its result.
+
+    The rows are padded into place and summed, as `all_gather`'s gradient assumes equal batches.
+    """
+    context = tf.distribute.get_replica_context()
+    replicas, index = context.num_replicas_in_sync, context.replica_id_in_sync_group
+    if replicas == 1:
+        return function(*arguments)
+    rows = tf.shape(tree.flatten(arguments)[0])[0]
+    sizes = tf.cast(total(tf.one_hot(index, replicas) * tf.cast(rows, tf.float32)), tf.int32)
+    before, after = tf.reduce_sum(sizes[:index]), tf.reduce_sum(sizes[index + 1 :])
+
+    def gather(x: Tensor) -> Tensor:
+        padded = tf.pad(tf.cast(x, tf.float32), [[before, after]] + [[0, 0]] * (x.shape.rank - 1))
+        return tf.ensure_shape(tf.cast(total(padded), x.dtype), (None, *x.shape[1:]))
+
+    whole = tree.map_structure(gather, arguments, none_is_leaf=False)
+    return function(*whole)[before : before + rows]
 
 
 def own_added_losses(model: keras.Model) -> contextlib.AbstractContextManager:
@@ -310,7 +335,7 @@ def _exchange(strategy: Strategy, numbers: Sequence[int] | np.ndarray) -> list[n
 def _gather(strategy: Strategy, batches: Sequence[Tree]) -> Tree:
     """The global batch, in the data's order, from each local replica's part."""
     parts = [part for batch in batches for part in _from_every_worker(strategy, batch)]
-    filled = [part for part in parts if _rows(part)] or parts[:1]
+    filled = [part for part in parts if rows_of(part)] or parts[:1]
     return tree.map_structure(lambda *x: tf.concat(x, 0), *filled, none_is_leaf=False)
 
 
@@ -328,10 +353,6 @@ def _from_every_worker(strategy: Strategy, batch: Tree) -> list[Tree]:
         columns.append([tf.io.parse_tensor(x, leaf.dtype) for x in received])
     rows = zip(*columns, strict=False)
     return [tf.nest.pack_sequence_as(batch, row, expand_composites=True) for row in rows]
-
-
-def _rows(batch: Tree) -> int:
-    return next(x for x in tree.flatten(batch) if x is not None).shape[0]
 
 
 def _slice(batch: Tree, begin: int, end: int) -> Tree:

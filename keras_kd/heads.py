@@ -69,6 +69,13 @@ def invert(probabilities: Tensor, head: Head) -> Tensor:
     return logits - tf.math.log(tf.maximum(1 - probabilities, _SMALLEST))
 
 
+def invert_distributions(scores: Tensor) -> Tensor:
+    """Logits for float32 scores of an unknown head: a row that sums to 1 is taken for a softmax."""
+    sums_to_one = tf.abs(tf.reduce_sum(scores, axis=-1, keepdims=True) - 1) < 2e-2
+    positive = tf.reduce_all(scores >= 0, axis=-1, keepdims=True)
+    return tf.where(sums_to_one & positive, invert(scores, Head.SOFTMAX), scores)
+
+
 def _source(tensor: Tensor) -> Tensor:
     while tensor.op.type in _ORDER_KEEPING_OPS:
         tensor = tensor.op.inputs[0]

@@ -1,5 +1,6 @@
 """The compiled loss: what it says of the task, and its values."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import keras
@@ -65,6 +66,29 @@ class LabelLoss(NamedTuple):
                 f"output '{output.name}' gives logits. Pass a loss with `from_logits=True`, such "
                 "as `keras.losses.SparseCategoricalCrossentropy(from_logits=True)`."
             )
+
+
+def compiled_task(model: keras.Model) -> str | None:
+    """`LabelLoss.task` of the loss that a model with one output was compiled with, if any."""
+    loss = getattr(model, "loss", None)
+    loss = losses.get(loss) if isinstance(loss, str) else loss
+    return _TASKS.get(getattr(loss, "fn", loss)) if callable(loss) else None
+
+
+def classes_at(
+    port: Port, label_losses: Sequence[LabelLoss], matches: Sequence[LabelMatch]
+) -> Tensor | None:
+    """The class number at each position of an output, where its labels give one."""
+    for label, match in zip(label_losses, matches, strict=True):
+        own = port.output_index is not None and label.output_index == port.output_index
+        y, axis = match.y_true, port.channel_axis
+        if not (own and label.task in ("softmax", None) and isinstance(y, tf.Tensor)):
+            continue
+        if y.shape.rank == len(port.shape) and axis is not None and y.dtype.is_numeric:
+            y = tf.squeeze(y, axis) if y.shape[axis] == 1 else tf.argmax(y, axis)
+        if y.dtype.is_numeric and y.shape.is_compatible_with(port.shape[:-1]):
+            return tf.cast(y, tf.int32)
+    return None
 
 
 def evaluate(match: LabelMatch, share: Tensor) -> Sum:

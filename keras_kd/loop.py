@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Protocol
+from typing import Protocol
 
 import keras
 import tensorflow as tf
@@ -11,6 +11,7 @@ from keras import tree
 
 from keras_kd import distribute
 from keras_kd.plan import spec_of
+from keras_kd.sources import as_tensors
 from keras_kd.types import Tensor, Tree
 
 
@@ -29,6 +30,9 @@ class Feeder(Protocol):
 
     def fetch_targets(self, batches: Sequence[Tree], training: bool) -> Sequence[Tree]:
         """The targets for each local replica's batch."""
+
+    def before_update(self, arguments: Sequence[Tree]) -> None:
+        """Called before each training step, with what `with_batch` takes for each replica."""
 
     def may_work_ahead(self, steps_done: int) -> bool:
         """Whether it is safe, and worth it, to get the next step's targets during this one."""
@@ -51,7 +55,7 @@ class Loop:
         self._steps, self._strategy = model.steps_per_execution, model.distribute_strategy
         self._training, self._prepared = training, False
         mode = distribute.Mode(model.run_eagerly, model.jit_compile)
-        self._step = distribute.step_function(model, functools.partial(_unpacked, step), mode)
+        self._step = distribute.step_function(model, functools.partial(with_batch, step), mode)
         # Neither model's pass keeps a CPU busy, so the two gain from running side by side.
         on_cpu = not tf.config.list_logical_devices("GPU")
         self._overlaps = on_cpu and not mode.eager and self._strategy.num_replicas_in_sync == 1
@@ -70,6 +74,8 @@ class Loop:
             if not arguments:
                 break
             self._done += 1
+            if self._training:
+                self._feeder.before_update(arguments)
             if self._overlaps and self._feeder.may_work_ahead(self._done) and self._warm(arguments):
                 ahead = self._thread.submit(self._arguments, next(iterator, None))
                 logs = self._step(arguments)
@@ -97,23 +103,8 @@ class Loop:
         return last == self._last_spec
 
 
-def as_tensors(batch: Tree) -> tuple:
-    """A batch from any data source as a tuple of tensors."""
-    parts = tuple(batch) if isinstance(batch, list | tuple) else (batch,)
-    if all(isinstance(part, tf.Tensor) for part in parts):
-        return parts
-    return tree.map_structure(_as_tensor, parts)
-
-
-def _as_tensor(value: Any) -> Any:
-    if value is None or isinstance(value, tf.experimental.Optional):
-        return None  # Keras passes an absent optional input as an empty `Optional`.
-    if tf.is_tensor(value) or isinstance(value, tf.distribute.DistributedValues):
-        return value
-    return keras.ops.convert_to_tensor(value)
-
-
-def _unpacked(step: Callable, arguments: tuple) -> dict[str, Tensor]:
+def with_batch(step: Callable, arguments: tuple) -> dict[str, Tensor]:
+    """Calls `step` on the `Batch` that one replica's data, targets and share make."""
     batch = Batch(arguments[0])
     batch.targets, batch.share = arguments[1:]
     return step(batch)

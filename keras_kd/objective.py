@@ -7,6 +7,7 @@ from keras import tree
 
 from keras_kd import distribute, labels, schedules, weighting
 from keras_kd.agreement import Agreement
+from keras_kd.auto_weights import AutoWeights, is_auto
 from keras_kd.internals import LabelMatch
 from keras_kd.labels import LabelLoss
 from keras_kd.ledger import Ledger
@@ -19,7 +20,7 @@ from keras_kd.weighting import Sum
 class Objective:
     """`alpha * label loss + (1 - alpha) * sum(weight * term) + regularisers`.
 
-    It also logs the agreement, where the models have outputs that score classes.
+    It also logs each "auto" weight, and the agreement where the models score classes.
     """
 
     def __init__(
@@ -27,9 +28,12 @@ class Objective:
         terms: Sequence[Term],
         label_losses: Sequence[LabelLoss],
         alpha: schedules.Schedulable,
+        auto_weights: AutoWeights,
         agreement: Agreement | None,
     ) -> None:
         self.terms, self.alpha, self.agreement = terms, alpha, agreement
+        self._label_losses, self._auto_weights = label_losses, auto_weights
+        self._auto = list(dict.fromkeys(term.loss for term in terms if is_auto(term.loss)))
         several = len(label_losses) > 1
         self.ledger = Ledger(
             [
@@ -38,6 +42,7 @@ class Objective:
             ]
             + [{term.loss.name: 1} for term in terms]
             + [{}]
+            + [{f"{loss.name}_weight": 1} for loss in self._auto]
             + [{"agreement": 1}] * bool(agreement)
         )
 
@@ -58,18 +63,21 @@ class Objective:
         step: Tensor,
         share: Tensor | None,
     ) -> Tensor:
-        """Logs this replica's rows, and returns its part of the global batch's loss."""
+        """Logs this replica's rows. Returns its parts of the global batch's loss, as a vector."""
         share = 1.0 if share is None else share
         alpha = schedules.value_at(self.alpha, step)
         entries = [(alpha * match.weight, labels.evaluate(match, share)) for match in matches]
         for term, target in zip(self.terms, targets["terms"], strict=True):
             weights = _weights_for(term.ports[-1], sample_weight)
-            factor = (1 - alpha) * schedules.value_at(term.loss.weight, step)
-            entries.append((factor, term.evaluate(readings, target, weights, step)))
+            classes = labels.classes_at(term.ports[-1], self._label_losses, matches)
+            factor = (1 - alpha) * self._auto_weights.weight_of(term.loss, step)
+            entries.append((factor, term.evaluate(readings, target, weights, classes, step, share)))
             regularisers = [*regularisers, *term.loss.losses]
         rows = tf.cast(tf.shape(next(iter(readings.values())).values)[0], tf.float32)
         penalty = sum(tf.reduce_sum(tf.cast(x, tf.float32)) for x in regularisers)
         entries.append((1.0, Sum(penalty * rows, rows)))
+        for loss in self._auto:
+            entries.append((0.0, Sum(self._auto_weights.weight_of(loss, step) * rows, rows)))
         if self.agreement:
             weights = _weights_for(self.agreement.student, sample_weight)
             entries.append((0.0, self.agreement.evaluate(readings, targets["top"], weights)))
@@ -78,8 +86,16 @@ class Objective:
         totals, counts = (share * tf.stack(column) for column in zip(*sums, strict=True))
         loss_totals = totals * tf.stack(factors)
         self.ledger.update_state(totals, loss_totals, counts)
-        counts = tf.stop_gradient(distribute.total(counts))
-        return tf.reduce_sum(tf.math.divide_no_nan(loss_totals, counts))
+        return tf.math.divide_no_nan(loss_totals, tf.stop_gradient(distribute.total(counts)))
+
+    def apart_from_auto(self, parts: Tensor) -> dict[str, Tensor]:
+        """The parts summed for each "auto" loss, and as `"loss"` for the labels and other terms."""
+        owners = ["loss"] * len(self._label_losses)
+        owners += [term.loss.name if is_auto(term.loss) else "loss" for term in self.terms]
+        return {
+            name: sum(parts[i] for i, owner in enumerate(owners) if owner == name)
+            for name in dict.fromkeys(owners)
+        }
 
 
 def _weights_for(port: Port, sample_weight: Tree) -> Tensor | None:

@@ -9,6 +9,7 @@ from keras import tree
 
 from keras_kd import schedules, taps
 from keras_kd.agreement import Agreement
+from keras_kd.auto_weights import AutoWeights, is_auto
 from keras_kd.gradient_reach import read_differentiably, weights_beyond
 from keras_kd.heads import Head
 from keras_kd.internals import LabelMatch
@@ -61,6 +62,7 @@ class Plan:
         batch: The first batch, as `(x, y, sample_weight)`.
         match_labels: Pairs the compiled losses with labels and outputs.
         alpha: The label loss's weight, if there is a label loss.
+        auto_weights: The terms' weights.
     """
 
     def __init__(
@@ -69,6 +71,7 @@ class Plan:
         batch: Tree,
         match_labels: Callable[[Tree, Tree, Tree], list[LabelMatch]],
         alpha: schedules.Schedulable,
+        auto_weights: AutoWeights,
     ) -> None:
         x, y, sample_weight = batch
         self.wiring, self.student = wiring, wiring.student
@@ -77,6 +80,12 @@ class Plan:
             raise ValueError("With no teacher, `compile()` needs a `loss`.")
         self._label_losses = label_losses
         alpha = alpha if label_losses else 0.0
+        if alpha == 0 and all(is_auto(term.loss) for term in wiring.terms):
+            raise ValueError(
+                '`weight="auto"` needs a main loss to be measured against: a compiled `loss` with '
+                "`student_loss_weight` above 0, or another distillation loss with a number as its "
+                "`weight`."
+            )
         used = [port for term in wiring.terms for port in term.ports]
         features_only = alpha == 0 and not any(map(_scores_classes, wiring.terms))
 
@@ -88,7 +97,7 @@ class Plan:
             if len(term.ports) == 2:
                 settle_task(term, self._label_loss(term.ports[1]))
         agreement = None if features_only else self._agreement()
-        self.objective = Objective(wiring.terms, label_losses, alpha, agreement)
+        self.objective = Objective(wiring.terms, label_losses, alpha, auto_weights, agreement)
 
         # Without this, weight decay, regularisers and BatchNorm would move the unused layers.
         idle: list[keras.Variable] = []

@@ -12,6 +12,7 @@ from keras_kd import heads, taps
 from keras_kd.heads import Head
 from keras_kd.internals import attach_mask
 from keras_kd.layout import follow_layout
+from keras_kd.mixture import Votes, votes_of
 from keras_kd.rnn_masks import follow_masks
 from keras_kd.types import Shape, Tensor, Tree
 
@@ -22,6 +23,7 @@ class Reading(NamedTuple):
     values: Tensor
     logits: Tensor | None
     mask: Tensor | None
+    votes: Tensor | None  # The members' logits, at an ensemble's output.
 
 
 @dataclasses.dataclass(eq=False)
@@ -35,6 +37,7 @@ class Port:
     head: Head
     masked: bool
     output_index: int | None
+    votes: Votes | None  # Without their logits, which each `Reading` has.
 
     @property
     def shape(self) -> Shape:
@@ -119,7 +122,8 @@ class Reader:
         for tap, tensor in tensors.items():
             if repr(tap) not in readings:
                 continue
-            values, _, mask = readings[repr(tap)]
+            values, _, mask, _ = readings[repr(tap)]
+            votes = votes_of(values)
             if values.shape.rank is None:
                 raise ValueError(
                     f"The rank of the {self.role}'s tap {tap!r} is unknown. "
@@ -134,6 +138,7 @@ class Reader:
                 head=heads.head_from_graph(values),
                 masked=mask is not None,
                 output_index=positions.get(id(tensor)),
+                votes=votes._replace(logits=None) if votes else None,
             )
         self.outputs = [port for tap, port in ports.items() if isinstance(tap, int)]
         self.output_specs = tree.map_structure(tf.type_spec_from_value, outputs, none_is_leaf=False)
@@ -157,4 +162,5 @@ def _reading(tensor: Tensor, mask: Tensor | None) -> Reading:
         tensor = tensor.to_tensor()
     elif isinstance(tensor, tf.SparseTensor):
         tensor = tf.sparse.to_dense(tensor)
-    return Reading(tensor, heads.exact_logits(tensor), mask)
+    votes = votes_of(tensor)
+    return Reading(tensor, heads.exact_logits(tensor), mask, votes.logits if votes else None)

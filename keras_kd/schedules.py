@@ -27,6 +27,14 @@ def check(name: str, value: Any, allowed: str, accepts: Callable[[float], bool])
     return value if isinstance(value, LearningRateSchedule) else number
 
 
+def check_temperature(value: Any) -> Schedulable:
+    return check("temperature", value, "above 0", lambda t: t > 0)
+
+
+def check_weight(name: str, value: Any) -> Schedulable:
+    return check(name, value, "of at least 0", lambda w: w >= 0)
+
+
 def value_at(value: Schedulable, step: Tensor) -> Tensor:
     """The setting's value after `step` optimizer updates."""
     if isinstance(value, LearningRateSchedule):

@@ -59,11 +59,13 @@ class StoredModel(Trainer):
         variables = [*self.variables, *self.teacher.variables]
         variables += getattr(self.optimizer, "variables", [])
         before = [tf.identity(variable.value) for variable in variables]
+        auto_weights = self._auto_weights.values
         try:
             super().load_weights(filepath, *args, **kwargs)
         except Exception:
             for variable, value in zip(variables, before, strict=True):
                 variable.assign(value)
+            self._auto_weights.assign(auto_weights)
             raise
 
     def save_own_variables(self, store: MutableMapping[str, Any]) -> None:
@@ -73,6 +75,7 @@ class StoredModel(Trainer):
             "builds": keras.saving.serialize_keras_object(builds),
             "optimizer_built": self.optimizer is not None and self.optimizer.built,
             "weight_shapes": self._weight_shapes(),
+            "auto_weights": self._auto_weights.values,
             "random_states": [state.numpy().tolist() for state in self._random_states()],
         }
         store["keras_kd"] = np.frombuffer(json.dumps(notes).encode(), np.uint8)
@@ -101,6 +104,7 @@ class StoredModel(Trainer):
             self.build_optimizer()
         for state, value in zip(self._random_states(), notes["random_states"], strict=True):
             state.assign(value)
+        self._auto_weights.assign(notes["auto_weights"])
 
     def _weight_shapes(self) -> dict[str, list[list[int]]]:
         models = {"teacher": self.teacher, "student": self.student}

@@ -31,15 +31,13 @@ def list_taps(model: keras.Model, x: Tree = None) -> dict[str, Shape]:
         model: Any Keras model.
         x: A batch of input. Needed only where the model does not declare its inputs.
     """
+    x = declared_inputs(model) if x is None else x
     if x is None:
-        if not getattr(model, "inputs", None):
-            raise ValueError(
-                f"Model '{model.name}' does not declare its inputs. Pass a batch: "
-                "`list_taps(model, x)`."
-            )
-        x = model.inputs[0] if isinstance(model, keras.Sequential) else model.input
-    spec = tree.map_structure(lambda t: tf.TensorSpec((None, *t.shape[1:]), t.dtype), x)
-    shapes = {}
+        raise ValueError(
+            f"Model '{model.name}' does not declare its inputs. Pass a batch: "
+            "`list_taps(model, x)`."
+        )
+    spec, shapes = any_batch_like(x), {}
 
     def survey(x: Tree) -> None:
         _, runs = _run(model, x, all_layers(model), training=False)
@@ -53,6 +51,18 @@ def list_taps(model: keras.Model, x: Tree = None) -> dict[str, Shape]:
     build(model, spec)
     tf.function(survey, autograph=False).get_concrete_function(spec)
     return shapes
+
+
+def declared_inputs(model: keras.Model) -> Tree:
+    """The model's symbolic inputs, or `None` if it has none, as a subclassed model does."""
+    if not getattr(model, "inputs", None):
+        return None
+    return model.inputs[0] if isinstance(model, keras.Sequential) else model.input
+
+
+def any_batch_like(x: Tree) -> Tree:
+    """The spec of batches of any size, with rows like those of `x`."""
+    return tree.map_structure(lambda t: tf.TensorSpec((None, *t.shape[1:]), t.dtype), x)
 
 
 def is_built(model: keras.Layer) -> bool:

@@ -22,6 +22,11 @@ def settle_task(term: Term, label_loss: LabelLoss | None) -> None:
         term.head = term.loss.head or _task_of_logits(term, label_loss)
     elif compiled in ("softmax", "sigmoid"):
         term.head = compiled
+    elif compiled == "regression" and teacher.votes:
+        raise ValueError(
+            "The student is compiled for regression, but the teacher is an ensemble that averages "
+            'class probabilities. Make it with `kd.Ensemble(members, task="regression")`.'
+        )
     if term.head == "sigmoid":
         for port in teacher, student:
             gives_logits = port is student and label_loss and label_loss.from_logits

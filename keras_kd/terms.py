@@ -1,6 +1,7 @@
 """A loss joined to the tensors that it compares."""
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 
@@ -8,10 +9,11 @@ import keras
 import tensorflow as tf
 from keras import tree
 
-from keras_kd import weighting
+from keras_kd import distribute, schedules, weighting
 from keras_kd.heads import Head
 from keras_kd.losses.base import DistillationLoss
 from keras_kd.losses.logits import LogitLoss, check_logit_shapes
+from keras_kd.mixture import mix
 from keras_kd.reader import Port, Reader, Reading
 from keras_kd.types import Tensor, Tree
 from keras_kd.weighting import Sum
@@ -47,7 +49,10 @@ class Term:
         # A loss that pools over positions needs the padding of both models and of the sample
         # weights, which the teacher's pass alone does not know.
         padded = any(port.masked or len(port.shape) == 3 for port in self.ports)
-        self.summarizes_late = padded and len(values.shape) < len(self.ports[0].shape) - 1
+        pools = len(values.shape) < max(len(port.shape) for port in self.ports) - 1
+        # Nor does it know the step, and so the temperature at which to mix an ensemble.
+        scheduled = self._mixes and callable(self.loss.temperature)
+        self.summarizes_late = (padded and pools) or scheduled
 
     @property
     def ports(self) -> list[Port]:
@@ -55,24 +60,59 @@ class Term:
 
     def target(self, readings: Readings) -> Tree:
         """The teacher's half of the term."""
-        features = self._features(self.teacher, readings)
-        summary = features if self.summarizes_late else self.loss.summarize(features)
+        if self._mixes:
+            summary = readings[self.ports[0].key].votes
+        else:
+            summary = self._features(self.teacher, readings)
+        if not self.summarizes_late:
+            summary = self.loss.summarize(self._mixed(summary, step=0))
         return {"summary": summary, "masks": masks_of(self.teacher, readings)}
 
     def evaluate(
-        self, readings: Readings, target: Tree, weights: Tensor | None, step: Tensor
+        self,
+        readings: Readings,
+        target: Tree,
+        weights: Tensor | None,
+        labels: Tensor | None,
+        step: Tensor,
+        share: Tensor,
     ) -> Sum:
+        """The term on this replica's rows. `share` is 0 where they are copies of another's."""
         student, summary = self._features(self.student, readings), target["summary"]
+        positions = tree.flatten(student)[0][..., 0]
         masks = [*masks_of(self.student, readings), *target["masks"]]
         padding = masks if weights is None or weights.shape.rank < 2 else [*masks, weights]
-        mask = weighting.joint_mask(padding, tree.flatten(student)[0][..., 0]) if padding else None
         if self.summarizes_late:
+            summary = self._mixed(summary, step)
             student, summary = tree.map_structure(lambda x: _zero(x, padding), (student, summary))
             summary = self.loss.summarize(summary)
-        offered = {"step": step, "mask": mask, "head": self.head}
-        taken = inspect.signature(self.loss.call).parameters
-        values = self.loss(student, summary, **{k: v for k, v in offered.items() if k in taken})
+        call = functools.partial(self._call, step)
+        if self.loss.compares_rows:
+            padding = [*masks, weights, tf.fill(tf.shape(positions)[:1], share)]
+            call = functools.partial(distribute.on_global_batch, call)
+        values = call(student, summary, weighting.joint_mask(padding, positions), labels)
         return weighting.reduce(values, masks, weights)
+
+    def _call(
+        self, step: Tensor, student: Tree, summary: Tree, mask: Tensor | None, labels: Tensor | None
+    ) -> Tensor:
+        offered = {"step": step, "mask": mask, "head": self.head, "labels": labels}
+        taken = inspect.signature(self.loss.call).parameters
+        return self.loss(student, summary, **{k: v for k, v in offered.items() if k in taken})
+
+    @property
+    def _mixes(self) -> bool:
+        return isinstance(self.loss, LogitLoss) and self.ports[0].votes is not None
+
+    def _mixed(self, features: Tree, step: Tensor) -> Tree:
+        """An ensemble's votes as logits for this loss's temperature; other features as they are."""
+        teacher, student = self.ports[0], self.ports[-1]
+        if not (self._mixes and teacher.votes):
+            return features
+        # Two classes count as a sigmoid where the student has one unit, but are a softmax.
+        sigmoid = self.head == "sigmoid" and (teacher.shape[-1], student.shape[-1]) != (2, 1)
+        temperature = schedules.value_at(self.loss.temperature, step)
+        return mix(teacher.votes._replace(logits=features), temperature, sigmoid)
 
     def _feature(self, port: Port, readings: Readings) -> Tensor:
         """The port's feature. Scores of classes come as logits, whatever the model ends in."""

@@ -1,6 +1,7 @@
 """Keras's `compile`, `fit` and `evaluate`, joined to the plan and the teacher."""
 
 import contextlib
+import functools
 import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -16,10 +17,12 @@ from keras.utils import unpack_x_y_sample_weight
 from keras_kd import arguments, distribute, stock_callbacks, taps
 from keras_kd.interception import all_layers
 from keras_kd.internals import ModelWithHooks
-from keras_kd.loop import Batch, Loop, as_tensors
+from keras_kd.loop import Batch, Loop, with_batch
 from keras_kd.plan import Plan, Side, Wiring, spec_of
+from keras_kd.sources import as_tensors
 from keras_kd.teacher.chance import ChanceCheck
 from keras_kd.teacher.targets import TeacherTargets
+from keras_kd.terms import Term
 from keras_kd.types import Tree
 
 
@@ -38,6 +41,7 @@ class Trainer(ModelWithHooks):
         self.optimizer: Any = None
         self.plan: Any = None
         self._teacher_targets: Any = None
+        self._measure_gradients: Any = None
         self._chance = ChanceCheck()
         self._run = _Run()
         self.built = True  # It has no weights of its own; its parts are built on their data.
@@ -138,6 +142,11 @@ class Trainer(ModelWithHooks):
             )
         if tf.executing_eagerly() and not isinstance(data, Batch):
             self.prepare(batch, training)
+        if training and self._auto_weights.pending and not isinstance(data, Batch):
+            raise RuntimeError(
+                'A `weight="auto"` is not set yet. Call `train_on_batch` once before you call '
+                "`train_step` yourself."
+            )
         batch.targets = self._teacher_targets.live(batch[0])
         batch.share = getattr(data, "share", None)
         return batch
@@ -161,6 +170,10 @@ class Trainer(ModelWithHooks):
             self._chance.observe(targets[0]["top"], labels)
         return targets
 
+    def before_update(self, arguments: Sequence[Tree]) -> None:
+        if self._auto_weights.pending:
+            self._auto_weights.settle(self._measure_gradients(arguments))
+
     def may_work_ahead(self, steps_done: int) -> bool:
         safe = steps_done < self._run.steps and not self._run.teacher_may_change
         return safe and self._teacher_targets.busy
@@ -169,10 +182,24 @@ class Trainer(ModelWithHooks):
         student = Side(self.student, self.student_preprocessing)
         return Wiring(self._teacher, student, self.distillation_losses, x_spec, self.teacher_dtype)
 
+    def _known_terms(self, x: Tree) -> Sequence[Term]:
+        """The plan's terms, or else those for inputs like `x` or like the student's own."""
+        if self.plan is not None:
+            return self.plan.wiring.terms
+        if x is None and self.student_preprocessing is None and self.teacher_preprocessing is None:
+            x = taps.declared_inputs(self.student)
+        elif x is not None:
+            (x,) = as_tensors((x,))
+        with self.distribute_strategy.scope():
+            return [] if x is None else self._wire(taps.any_batch_like(x)).terms
+
     def prepare(self, batch: Tree, training: bool) -> None:
         x, y, sample_weight = unpack_x_y_sample_weight(batch)
         if self.needs_labels:
             arguments.check_labels(y, "the data")
+        rows = distribute.rows_of(x) * self.distribute_strategy.num_replicas_in_sync
+        for loss in self.distillation_losses:
+            loss.check_batch_size(rows)
         if self.plan is None:
             with self.distribute_strategy.scope():
                 self._make_plan(x, y, sample_weight)
@@ -186,7 +213,8 @@ class Trainer(ModelWithHooks):
 
     def _make_plan(self, x: Tree, y: Tree, sample_weight: Tree) -> None:
         wiring = self._wire(spec_of(x))
-        plan = Plan(wiring, (x, y, sample_weight), self.match_labels, self.student_loss_weight)
+        batch, alpha = (x, y, sample_weight), self.student_loss_weight
+        plan = Plan(wiring, batch, self.match_labels, alpha, self._auto_weights)
         wiring.frozen_pass.verify(x)
         self.build_compiled_metrics(y, wiring.student.output_specs)
         arguments.check_nothing_shared(self.teacher, self.student)
@@ -197,13 +225,19 @@ class Trainer(ModelWithHooks):
         )
         others = [name for m in metrics for name in _log_keys(m)]
         arguments.check_log_keys({loss.name for loss in self.distillation_losses}, others)
-        xla = self.jit_compile and all(x.supports_jit for x in all_layers(self.teacher))
+        teacher_layers = [self.teacher, *all_layers(self.teacher)]
+        xla = self.jit_compile and all(layer.supports_jit for layer in teacher_layers)
         self._teacher_targets = TeacherTargets(
             wiring.frozen_pass,
             plan.objective.targets,
             self.teacher_cache,
             self.distribute_strategy,
             distribute.Mode(self.run_eagerly, xla),
+        )
+        self._measure_gradients = distribute.step_function(
+            self,
+            functools.partial(with_batch, self._gradient_norms),
+            distribute.Mode(self.run_eagerly, xla=False),
         )
         self.plan = plan
 

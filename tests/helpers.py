@@ -55,14 +55,16 @@ def cnn(seed, width=4, norm=None):
     )
 
 
-def every_loss():
-    """One of each loss, for two `cnn`s."""
+def mixed_losses():
+    """Losses of several kinds, for two `cnn`s."""
     return [
         kd.losses.SoftTarget(),
         kd.losses.LogitMatching(weight=0.1),
         kd.losses.Hint("second", "second"),
         kd.losses.FSP(("first", "second"), ("first", "second")),
         kd.losses.MMD("second", "first", weight=5.0),
+        kd.losses.Decoupled(standardize=True),
+        kd.losses.AttentionTransfer("second", "first", weight=5.0),
     ]
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import keras
 import numpy as np
 import tensorflow as tf
-from helpers import CLASSES, chain, cnn, compiled, every_loss, fit, from_logits, integers, normal
+from helpers import CLASSES, chain, cnn, compiled, fit, from_logits, integers, mixed_losses, normal
 
 import keras_kd as kd
 
@@ -24,7 +24,7 @@ def run(folder, strategy, die_at=None, dropout=0.0):
     with strategy.scope():
         student = chain((8, 8, 3), keras.layers.Dropout(dropout), cnn(2), seed=2)
         optimizer = keras.optimizers.Adam(0.01, epsilon=1e-3)
-        distiller = compiled(cnn(1, 6), student, every_loss(), from_logits(), optimizer)
+        distiller = compiled(cnn(1, 6), student, mixed_losses(), from_logits(), optimizer)
     callbacks = [
         keras.callbacks.BackupAndRestore(folder / "backup"),
         keras.callbacks.CSVLogger(folder / "log.csv", append=True),

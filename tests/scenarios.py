@@ -13,11 +13,11 @@ from helpers import (
     chain,
     cnn,
     compiled,
-    every_loss,
     fit,
     from_logits,
     integers,
     logs_of,
+    mixed_losses,
     mlp,
     normal,
 )
@@ -34,7 +34,7 @@ def results(distiller, *data, **kwargs):
 
 
 def images(strategy):
-    """Every loss, with uneven batches of 7 and a last one of 1 row, which leaves replicas empty."""
+    """Uneven batches of 7, and a last one of 1 row, which leaves replicas empty."""
     x = normal(15, 8, 8, 3)
     with strategy.scope():
         student = cnn(2, norm="synchronized")
@@ -46,7 +46,7 @@ def images(strategy):
             "weighted_metrics": ["sparse_top_k_categorical_accuracy"],
         }
         optimizer = keras.optimizers.SGD(0.02, momentum=0.5)
-        distiller = compiled(cnn(1, 6), student, every_loss(), from_logits(), optimizer, metrics)
+        distiller = compiled(cnn(1, 6), student, mixed_losses(), from_logits(), optimizer, metrics)
     data = {"sample_weight": normal(15) ** 2, "batch_size": 7, "validation_data": (x[:8], Y[:8])}
     return results(distiller, x, Y, **data) | {
         "predictions": distiller.predict(x, batch_size=7, verbose=0),
@@ -96,7 +96,22 @@ def overflow(strategy):
     return {"weights": distiller.get_weights(), "scale": distiller.optimizer.dynamic_scale.numpy()}
 
 
-SCENARIOS = {scenario.__name__: scenario for scenario in (images, sequences, options, overflow)}
+def relations(strategy):
+    """Losses that compare rows, an automatic weight and an ensemble, with zero-weight rows."""
+    with strategy.scope():
+        losses = [
+            kd.losses.DIST(2.0, weight=0.1),
+            kd.losses.Relational("wide/hidden", "hidden", weight="auto"),
+            kd.losses.SimilarityPreserving("wide/hidden", "hidden"),
+        ]
+        wide = mlp(1, 12)
+        wide.name = "wide"
+        distiller = compiled(kd.Ensemble([wide, mlp(3)]), mlp(2), losses, from_logits())
+    weights = np.where(np.arange(15) % 4 == 1, 0, normal(15) ** 2)
+    return results(distiller, X, Y, sample_weight=weights, batch_size=7)
+
+
+SCENARIOS = {x.__name__: x for x in (images, sequences, options, overflow, relations)}
 
 
 def run(name, strategy):

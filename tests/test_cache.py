@@ -13,12 +13,12 @@ from helpers import (
     chain,
     cnn,
     compiled,
-    every_loss,
     finish,
     fit,
     from_logits,
     integers,
     logs_of,
+    mixed_losses,
     mlp,
     normal,
     seeded,
@@ -72,13 +72,13 @@ def teacher_rows(monkeypatch):
 @pytest.mark.parametrize(
     "mode", [{}, {"jit_compile": True}, {"steps_per_execution": 2}, {"run_eagerly": True}], ids=str
 )
-def test_every_loss_is_cached_in_every_mode_for_training_and_validation(mode):
+def test_several_losses_are_cached_in_every_mode_for_training_and_validation(mode):
     images = normal(26, 8, 8, 3)
 
     def run(cache):
         teacher = cnn(1, 6, norm="plain")
         distiller = compiled(
-            teacher, cnn(2), every_loss(), from_logits(), None, mode, teacher_cache=cache
+            teacher, cnn(2), mixed_losses(), from_logits(), None, mode, teacher_cache=cache
         )
         data = reshuffled(images[:20], Y, batch=10)
         fit(distiller, data, epochs=3, validation_data=(images[20:], Y[:6]))

@@ -11,12 +11,12 @@ from helpers import (
     chain,
     cnn,
     compiled,
-    every_loss,
     feature,
     fit,
     from_logits,
     integers,
     logs_of,
+    mixed_losses,
     mlp,
     normal,
 )
@@ -57,11 +57,11 @@ def test_one_sgd_step_is_the_hand_derived_update(mode):
 
 
 @pytest.mark.parametrize("mode", MODES[1:3], ids=str)
-def test_every_loss_trains_alike_in_every_mode(mode):
+def test_several_losses_train_alike_in_every_mode(mode):
     def train(mode):
         keras.utils.set_random_seed(0)
         models = cnn(1, 6, norm="plain"), cnn(2, norm="plain")
-        distiller = compiled(*models, every_loss(), from_logits(), compile=mode)
+        distiller = compiled(*models, mixed_losses(), from_logits(), compile=mode)
         return fit(distiller, IMAGES, Y, batch_size=10, epochs=2), distiller.get_weights()
 
     assert_close(train(mode), train({}), 2e-4)
@@ -103,7 +103,9 @@ class Counter(layers.Layer):
 def test_a_step_runs_each_model_once():
     counters = Counter(), Counter()
     teacher, student = (chain((8, 8, 3), x, cnn(seed)) for seed, x in enumerate(counters))
-    fit(compiled(teacher, student, every_loss(), from_logits()), IMAGES, Y, batch_size=8, epochs=2)
+    fit(
+        compiled(teacher, student, mixed_losses(), from_logits()), IMAGES, Y, batch_size=8, epochs=2
+    )
     assert [counter.rows for counter in counters] == [40, 40]
 
 
@@ -171,7 +173,9 @@ def test_adapters_are_trained_and_each_term_is_logged_under_its_own_name():
 
 
 def test_logs_do_not_depend_on_the_batch_size():
-    distiller = compiled(cnn(1), cnn(2), every_loss(), from_logits(), compile={"metrics": ["acc"]})
+    distiller = compiled(
+        cnn(1), cnn(2), mixed_losses(), from_logits(), compile={"metrics": ["acc"]}
+    )
     assert_close(*(logs_of(distiller, IMAGES, Y, batch_size=size) for size in (3, 10)))
 
 

@@ -5,6 +5,7 @@ import os
 import re
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -38,17 +39,21 @@ def loads(monkeypatch):
     def load(name, split, **kwargs):
         calls.append({"name": name, **kwargs})
         shape = (28, 28, 1) if name == "mnist" else (32, 32, 3)
-        data = integers(256, 8, *shape).astype("uint8"), integers(10, 8)
-        return [tf.data.Dataset.from_tensor_slices(data) for _ in split]
+        images, labels = integers(256, 20, *shape).astype("uint8"), np.arange(20) % 10
+        data = {"image": images, "label": labels, "coarse_label": labels // 5}
+        info = SimpleNamespace(
+            features={"label": tfds.features.ClassLabel(names=list("abcdefghij"))}
+        )
+        return [tf.data.Dataset.from_tensor_slices(data) for _ in split], info
 
     monkeypatch.setattr(tfds, "load", load)
     return calls
 
 
 def errors(output):
-    rows = re.findall(r"^([a-z ]+?) +[\d,]+ +([\d,]+) +[\d.]+%$", output, re.MULTILINE)
+    rows = re.findall(r"^([a-z ]+?) +[\d,]+ .* ms +[\d,]+ +([\d.]+)%", output, re.MULTILINE)
     assert [name for name, _ in rows] == ["teacher", "student alone", "distilled student"]
-    return [int(count.replace(",", "")) for _, count in rows]
+    return [100 - float(accuracy) for _, accuracy in rows]
 
 
 def test_distillation_helps_in_the_quickstart(run):
@@ -77,6 +82,13 @@ def test_cifar_combines_the_methods_and_resumes(run, loads):
     assert errors(first) == errors(second)
     assert loads[0]["name"] == "cifar10"
     assert list(Path("runs/cifar/teacher_cache").glob("v1/*/*.npz"))
+
+
+def test_specialists_are_named_combined_and_distilled(run, loads):
+    output = run("specialists", "--clusters", "2", "--epochs", "1", "--specialist-epochs", "1")
+    clusters = re.findall(r"^ *\d+: ([a-j, ]+)$", output, re.MULTILINE)
+    assert sorted(", ".join(clusters).split(", ")) == list("abcdefghij")
+    assert re.search(r"^with specialists .*%", output, re.MULTILINE)
 
 
 def test_missing_data_gives_one_short_message(run, monkeypatch):

@@ -9,8 +9,23 @@ import oracle
 import pytest
 import tensorflow as tf
 from helpers import assert_close, normal
+from scipy.special import expit
 
-from keras_kd.losses import FSP, MMD, DistillationLoss, Hint, LogitMatching, SoftTarget
+from keras_kd.losses import (
+    DIST,
+    FSP,
+    MMD,
+    AttentionTransfer,
+    ChannelWise,
+    Decoupled,
+    DistillationLoss,
+    Hint,
+    LogitMatching,
+    Relational,
+    Review,
+    SimilarityPreserving,
+    SoftTarget,
+)
 
 
 def unweighted(formula, **settings):
@@ -47,6 +62,52 @@ CASES = {
     ),
     "soft, top k": (lambda: SoftTarget(top_k=2), unweighted(top_two), (4, 7), (4, 7)),
     "logit matching": (LogitMatching, unweighted(oracle.logit_matching), (7,), (7,)),
+    "standardized": (
+        lambda: SoftTarget(standardize=True),
+        unweighted(oracle.standardized(oracle.soft_target)),
+        (7,),
+        (7,),
+    ),
+    "standardized, top k": (
+        lambda: SoftTarget(top_k=2, standardize=True),
+        unweighted(oracle.standardized(top_two)),
+        (7,),
+        (7,),
+    ),
+    "decoupled": (
+        lambda: Decoupled(2.0, 0.5, 8.0),
+        unweighted(oracle.decoupled, temperature=2, a=0.5, b=8),
+        (4, 7),
+        (4, 7),
+    ),
+    "decoupled, sigmoid": (
+        lambda: Decoupled(head="sigmoid"),
+        unweighted(oracle.bernoulli_soft_target),
+        (7,),
+        (7,),
+    ),
+    "dist": (
+        lambda: DIST(2.0, 1.0, 3.0),
+        unweighted(oracle.dist, temperature=2, b=1, g=3),
+        (4, 7),
+        (4, 7),
+    ),
+    "dist, sigmoid": (
+        lambda: DIST(2.0, head="sigmoid"),
+        unweighted(oracle.dist, temperature=2, squash=expit),
+        (7,),
+        (7,),
+    ),
+    "attention": (AttentionTransfer, unweighted(oracle.attention_transfer), (6, 5, 2), (3, 4, 3)),
+    "relational": (Relational, unweighted(oracle.relational), (2, 3), (9,)),
+    "similarity": (SimilarityPreserving, unweighted(oracle.similarity_preserving), (2, 3), (9,)),
+    "channel-wise": (ChannelWise, oracle.channel_wise, (6, 5, 2), (3, 4, 3)),
+    "review": (
+        lambda: Review(("a", "b"), ("c", "d")),
+        oracle.review,
+        [(5, 6, 2), (3, 3, 3)],
+        [(6, 6, 4), (3, 2, 5)],
+    ),
     "hint": hint_case((7,), (7,)),
     "hint, 8 against 1": hint_case((8,), (1,)),
     "hint, rank 3": hint_case((4, 2), (7, 3)),
@@ -205,6 +266,12 @@ def test_a_loss_refuses_other_widths_than_it_was_built_for():
         (lambda: SoftTarget(head="tanh"), "`head` must be one of.*'sigmoid'.*head='tanh'"),
         (lambda: SoftTarget(top_k=0), "top_k=0"),
         (lambda: SoftTarget(output=("a", "b", "c")), "`output` must name one output"),
+        (lambda: SoftTarget(weight="high"), '"auto".*weight=.high.'),
+        (lambda: SoftTarget(standardize=True)(normal(3, 2), normal(3, 2)), "three classes or more"),
+        (lambda: Decoupled(non_target_weight=-1), "non_target_weight=-1"),
+        (lambda: Review(["a"], ["b", "c"]), "lists of as many taps"),
+        (lambda: Review(["a"], ["b"])([normal(2, 4)], [normal(2, 4)]), "height, width"),
+        (lambda: ChannelWise()(normal(2, 4), normal(2, 4)), "Use `Hint` for vectors"),
         (lambda: Hint(distance="l1"), "`distance` must be one of"),
         (lambda: Hint(keras.layers.Dense(1)), "`teacher_layer` must be a layer's name"),
         (lambda: FSP("ab", ("a", "b")), "`teacher_layers` must be a pair"),

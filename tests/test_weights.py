@@ -10,12 +10,12 @@ from helpers import (
     chain,
     cnn,
     compiled,
-    every_loss,
     feature,
     fit,
     from_logits,
     integers,
     logs_of,
+    mixed_losses,
     mlp,
     normal,
 )
@@ -46,7 +46,7 @@ def padded(x):
 
 def train_tagger(teacher, student, *data, **kwargs):
     keras.utils.set_random_seed(0)
-    distiller = compiled(teacher, student, every_loss(), from_logits())
+    distiller = compiled(teacher, student, mixed_losses(), from_logits())
     return fit(distiller, *data, **kwargs), distiller.get_weights()
 
 
@@ -67,7 +67,9 @@ def test_either_models_mask_is_enough(masking):
     def logs(x):
         keras.utils.set_random_seed(0)
         teacher = tagger(1, 4, masks=masking == "teacher")
-        return logs_of(compiled(teacher, tagger(2, 3, masks=masking == "student"), every_loss()), x)
+        return logs_of(
+            compiled(teacher, tagger(2, 3, masks=masking == "student"), mixed_losses()), x
+        )
 
     assert_close(logs(padded(TOKENS)), logs(TOKENS))
 
@@ -90,14 +92,14 @@ def test_weights_for_positions_keep_padding_out_without_a_mask():
 
 
 def test_masked_logs_do_not_depend_on_the_batch_size():
-    distiller = compiled(tagger(1, 4), tagger(2, 3), every_loss(), from_logits())
+    distiller = compiled(tagger(1, 4), tagger(2, 3), mixed_losses(), from_logits())
     assert_close(*(logs_of(distiller, TOKENS, TAGS, batch_size=size) for size in (1, 4)))
 
 
 def test_rows_of_weight_zero_teach_nothing():
     def train(x, y):
         keras.utils.set_random_seed(0)
-        distiller = compiled(cnn(1, 6), cnn(2), every_loss(), from_logits())
+        distiller = compiled(cnn(1, 6), cnn(2), mixed_losses(), from_logits())
         return fit(distiller, x, y, sample_weight=np.repeat([2.0, 0.0], 6)), distiller.get_weights()
 
     other = np.concatenate([IMAGES[:6], 9 * normal(6, 8, 8, 3, seed=1)])

@@ -1,9 +1,31 @@
 """Distillation losses. Subclass `DistillationLoss` or `LogitLoss` to write your own."""
 
+from keras_kd.losses.attention import AttentionTransfer
 from keras_kd.losses.base import DistillationLoss
+from keras_kd.losses.channel_wise import ChannelWise
+from keras_kd.losses.decoupled import Decoupled
+from keras_kd.losses.dist import DIST
 from keras_kd.losses.fsp import FSP
 from keras_kd.losses.hint import Hint
-from keras_kd.losses.logits import LogitLoss, LogitMatching, SoftTarget
+from keras_kd.losses.logits import LogitLoss
 from keras_kd.losses.mmd import MMD
+from keras_kd.losses.relations import Relational, SimilarityPreserving
+from keras_kd.losses.review import Review
+from keras_kd.losses.soft_target import LogitMatching, SoftTarget
 
-__all__ = ["FSP", "MMD", "DistillationLoss", "Hint", "LogitLoss", "LogitMatching", "SoftTarget"]
+__all__ = [
+    "DIST",
+    "FSP",
+    "MMD",
+    "AttentionTransfer",
+    "ChannelWise",
+    "Decoupled",
+    "DistillationLoss",
+    "Hint",
+    "LogitLoss",
+    "LogitMatching",
+    "Relational",
+    "Review",
+    "SimilarityPreserving",
+    "SoftTarget",
+]

@@ -26,12 +26,14 @@ class DistillationLoss(keras.layers.Layer):
     Args:
         teacher_layer: The teacher's tap, or a tuple of taps. `None` is the model's output.
         student_layer: Likewise for the student.
-        weight: The term's factor in the total loss: a number or a Keras schedule.
+        weight: The term's factor in the total loss: a number, a Keras schedule, or `"auto"`.
         name: The term's key in the logs. By default, the class's name in snake case.
     """
 
     # Arguments that are saved as they are now, should the attribute have been set since.
     settings: ClassVar[tuple[str, ...]] = ("name", "weight")
+    # Whether `call` needs the rows of all replicas, and a `mask` of those that count.
+    compares_rows: ClassVar[bool] = False
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         loss = super().__new__(cls, *args, **kwargs)
@@ -44,7 +46,7 @@ class DistillationLoss(keras.layers.Layer):
         teacher_layer: Tap | Sequence[Tap] = None,
         student_layer: Tap | Sequence[Tap] = None,
         *,
-        weight: schedules.Schedulable = 1.0,
+        weight: schedules.Schedulable | str = 1.0,
         name: str | None = None,
         **kwargs: Any,
     ) -> None:
@@ -52,9 +54,12 @@ class DistillationLoss(keras.layers.Layer):
         # working the second time that a notebook cell ran.
         name = name or _snake_case(type(self).__name__)
         super().__init__(name=name, **{**kwargs, "dtype": "float32"})
+        self.supports_masking = True
         self.teacher_layer = _check_taps("teacher_layer", teacher_layer)
         self.student_layer = _check_taps("student_layer", student_layer)
-        self.weight = schedules.check("weight", weight, "of at least 0", lambda w: w >= 0)
+        if not (isinstance(weight, str) and weight == "auto"):
+            weight = schedules.check("weight", weight, 'of at least 0, "auto"', lambda w: w >= 0)
+        self.weight = weight
 
     def summarize(self, teacher: Tree) -> Tree:
         """The teacher's half of the loss, which the Distiller may cache.
@@ -72,11 +77,15 @@ class DistillationLoss(keras.layers.Layer):
     def call(self, student: Tree, summary: Tree) -> Tensor:
         """Returns one value for each example or position, unreduced and unweighted.
 
-        An override may also take `step`, the number of optimizer updates so far, and `mask`,
-        which is true at the positions that are not padding. If it returns one value for each
-        example, padding has been set to zero in both models' features.
+        An override may also take `step`, the number of optimizer updates so far; `mask`, which
+        is true at the positions that are not padding; and `labels`, the class numbers where the
+        student's tap is an output with a compiled loss. The last two may be `None`. If it returns
+        one value for each example, padding has been set to zero in both models' features.
         """
         raise NotImplementedError(f"{type(self).__name__} must implement `call`.")
+
+    def check_batch_size(self, rows: int) -> None:
+        """Raises, before training, if the loss cannot take global batches of this size."""
 
     def get_config(self) -> dict[str, Any]:
         """The arguments that the loss was made with, so a subclass needs no `get_config`."""
@@ -91,7 +100,7 @@ class DistillationLoss(keras.layers.Layer):
         return cls(**{k: keras.saving.deserialize_keras_object(v) for k, v in config.items()})
 
 
-def check_choice(name: str, value: Any, allowed: Collection[str | None]) -> Any:
+def check_choice(name: str, value: Any, allowed: Collection[Any]) -> Any:
     """Returns `value` if it is one of `allowed`."""
     if value not in allowed:
         raise ValueError(f"`{name}` must be one of {list(allowed)}. Received: {name}={value!r}")

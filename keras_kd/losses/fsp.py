@@ -54,11 +54,8 @@ class FSP(DistillationLoss):
             flow = ops.matmul(flow, self.column_adapter)
         maps.check_widths(self.name, summary.shape[1:], flow.shape[1:])
         error = ops.mean(ops.square(flow - summary), axis=(1, 2))
-        if mask is None:
-            return error
         # Both matrices were divided by all positions, padding included.
-        filled = ops.mean(ops.cast(mask, "float32"), axis=tuple(range(1, len(mask.shape))))
-        return ops.divide_no_nan(error, ops.square(filled))
+        return ops.divide_no_nan(error, maps.filled_share(mask) ** 2)
 
     def _adapter(self, name: str, width: int | None, target: int | None) -> keras.Variable | None:
         return None if width == target else self.add_weight(shape=(width, target), name=name)

@@ -6,13 +6,14 @@ import keras
 from keras import ops
 
 from keras_kd.losses import maps
-from keras_kd.losses.base import DistillationLoss, check_choice
+from keras_kd.losses.adapted import AdaptedLoss
+from keras_kd.losses.base import check_choice
 from keras_kd.taps import Tap
-from keras_kd.types import Shape, Tensor
+from keras_kd.types import Tensor
 
 
 @keras.saving.register_keras_serializable("keras_kd")
-class Hint(DistillationLoss):
+class Hint(AdaptedLoss):
     """The distance between the student's feature and the teacher's, at each position.
 
     A student's map of another size is resized to the teacher's, and one of another width goes
@@ -26,7 +27,7 @@ class Hint(DistillationLoss):
         **kwargs: `weight` and `name`.
     """
 
-    settings = (*DistillationLoss.settings, "distance")
+    settings = (*AdaptedLoss.settings, "distance")
 
     def __init__(
         self,
@@ -37,20 +38,9 @@ class Hint(DistillationLoss):
     ) -> None:
         super().__init__(teacher_layer, student_layer, **kwargs)
         self.distance = check_choice("distance", distance, ("mse", "cosine"))
-        self.adapter = None
-
-    def build(self, student_shape: Shape, summary_shape: Shape) -> None:
-        maps.check_ranks(self.name, summary_shape, student_shape)
-        if student_shape[-1] != summary_shape[-1]:
-            adapter = keras.layers.Dense(summary_shape[-1], dtype="float32", name="adapter")
-            adapter.build(student_shape)
-            self.adapter = adapter
 
     def call(self, student: Tensor, summary: Tensor) -> Tensor:
-        student = maps.resize(student, maps.sizes_of(summary))
-        if self.adapter is not None:
-            student = self.adapter(student)
-        maps.check_widths(self.name, summary.shape[-1:], student.shape[-1:])
+        student = self.adapt(student, summary)
         if self.distance == "cosine":
             return 1 - ops.sum(maps.unit_vectors(student, -1) * maps.unit_vectors(summary, -1), -1)
         return ops.mean(ops.square(student - summary), axis=-1)

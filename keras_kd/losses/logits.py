@@ -1,11 +1,11 @@
-"""Hinton, Vinyals and Dean 2015, "Distilling the Knowledge in a Neural Network"."""
+"""The base of the losses on class scores."""
 
+import math
 from typing import Any
 
-import keras
 from keras import ops
 
-from keras_kd import schedules
+from keras_kd.losses import maps
 from keras_kd.losses.base import DistillationLoss, check_choice
 from keras_kd.taps import Tap
 from keras_kd.types import Shape, Tensor, Tree
@@ -23,13 +23,22 @@ class LogitLoss(DistillationLoss):
             for the teacher and the student. By default every output, with the terms summed.
         head: `"softmax"` for one class out of several, `"sigmoid"` for independent labels. By
             default it follows from the models' last layers and the compiled loss.
+        standardize: Shift and scale each example's logits to mean 0 and variance 1 first, so
+            that the student need not match the teacher's confidence (Sun et al. 2024, "Logit
+            Standardization in Knowledge Distillation"). It needs three classes or more.
         **kwargs: `weight` and `name`.
     """
 
-    settings = (*DistillationLoss.settings, "head")
+    settings = (*DistillationLoss.settings, "head", "standardize")
+    temperature: Any = 1.0  # At which an `Ensemble` averages its members for this loss.
 
     def __init__(
-        self, *, output: Tap | tuple[Tap, Tap] = None, head: str | None = None, **kwargs: Any
+        self,
+        *,
+        output: Tap | tuple[Tap, Tap] = None,
+        head: str | None = None,
+        standardize: bool = False,
+        **kwargs: Any,
     ) -> None:
         pair = output if isinstance(output, list | tuple) else (output, output)
         if len(pair) != 2:
@@ -39,6 +48,7 @@ class LogitLoss(DistillationLoss):
             )
         super().__init__(*pair, **kwargs)
         self.head = check_choice("head", head, (None, "softmax", "sigmoid"))
+        self.standardize = check_choice("standardize", standardize, (False, True))
 
     def compare(self, student: Tensor, teacher: Tensor, step: Tensor) -> Tensor:
         """Maps two tensors of logits, (..., classes), to one value for each position, (...)."""
@@ -47,83 +57,49 @@ class LogitLoss(DistillationLoss):
     def call(
         self, student: Tensor, summary: Tree, step: Tensor = 0, head: str | None = None
     ) -> Tensor:
-        check_logit_shapes(self.name, tuple(summary.shape), tuple(student.shape))
-        widths = {student.shape[-1], summary.shape[-1]}
+        values = self.compare(*self.class_logits(student, summary, head), step)
+        return mean_over_labels(values, student)
+
+    def class_logits(
+        self, student: Tensor, teacher: Tensor, head: str | None
+    ) -> tuple[Tensor, Tensor]:
+        """Both models' logits as (..., classes), or for sigmoid labels as (..., labels, 2)."""
+        check_logit_shapes(self.name, tuple(teacher.shape), tuple(student.shape))
+        widths = {student.shape[-1], teacher.shape[-1]}
         if widths == {1, 2}:
-            student, summary = (
-                _two_classes(x[..., 0]) if x.shape[-1] == 1 else x for x in (student, summary)
+            student, teacher = (
+                _two_classes(x[..., 0]) if x.shape[-1] == 1 else x for x in (student, teacher)
             )
         elif widths == {1} or (self.head or head) == "sigmoid":
-            values = self.compare(_two_classes(student), _two_classes(summary), step)
-            return ops.mean(values, axis=-1)
-        return self.compare(student, summary, step)
+            student, teacher = _two_classes(student), _two_classes(teacher)
+        return self.standardized(student), self.standardized(teacher)
 
-
-@keras.saving.register_keras_serializable("keras_kd")
-class SoftTarget(LogitLoss):
-    """`T^2 * KL(p || q)`, with p and q the teacher's and the student's softmax at temperature T.
-
-    Args:
-        temperature: T, a number or a Keras schedule.
-        top_k: Keep only the teacher's k largest logits, and give its other classes no
-            probability. This changes the loss; it lets very wide outputs fit in the cache.
-        **kwargs: `output`, `head`, `weight` and `name`. See `LogitLoss`.
-    """
-
-    settings = (*LogitLoss.settings, "temperature", "top_k")
-
-    def __init__(
-        self, temperature: schedules.Schedulable = 4.0, *, top_k: int | None = None, **kwargs: Any
-    ) -> None:
-        super().__init__(**kwargs)
-        self.temperature = schedules.check("temperature", temperature, "above 0", lambda t: t > 0)
-        if top_k is not None and (not isinstance(top_k, int) or top_k < 1):
-            raise ValueError(f"`top_k` must be a positive integer. Received: top_k={top_k!r}")
-        self.top_k = top_k
-
-    def summarize(self, teacher: Tensor) -> Tree:
-        if self.top_k is None or self.top_k >= teacher.shape[-1]:
-            return teacher
-        logits, classes = ops.top_k(teacher, self.top_k)
-        return {"logits": logits, "classes": classes}
-
-    def call(
-        self, student: Tensor, summary: Tree, step: Tensor = 0, head: str | None = None
-    ) -> Tensor:
-        if not isinstance(summary, dict):
-            return super().call(student, summary, step, head)
-        if (self.head or head) == "sigmoid":
+    def standardized(self, logits: Tensor) -> Tensor:
+        """The logits' z-scores, if the loss was asked for them."""
+        if not self.standardize:
+            return logits
+        if logits.shape[-1] < 3:
             raise ValueError(
-                f"`top_k` of '{self.name}' needs classes that share one softmax, but this output "
-                "has independent sigmoid labels."
+                f"`standardize` of '{self.name}' needs a softmax over three classes or more: two "
+                "z-scores are always 1 and -1, so the student would learn nothing. Leave it out."
             )
-        return self.compare(student, summary["logits"], step, summary["classes"])
-
-    def compare(
-        self, student: Tensor, teacher: Tensor, step: Tensor, classes: Tensor | None = None
-    ) -> Tensor:
-        temperature = schedules.value_at(self.temperature, step)
-        log_p = ops.log_softmax(teacher / temperature)
-        log_q = ops.log_softmax(student / temperature)
-        if classes is not None:
-            log_q = ops.take_along_axis(log_q, classes, axis=-1)
-        p = ops.exp(log_p)
-        # A class that is ruled out with a logit of -inf adds 0, not NaN.
-        return temperature**2 * ops.sum(p * ops.where(ops.equal(p, 0), 0.0, log_p - log_q), axis=-1)
+        return maps.unit_vectors(centred(logits), axis=-1) * math.sqrt(logits.shape[-1])
 
 
-@keras.saving.register_keras_serializable("keras_kd")
-class LogitMatching(LogitLoss):
-    """Half the mean squared difference of the centred logits: `SoftTarget`'s limit as T grows.
+def centred(x: Tensor) -> Tensor:
+    return x - ops.mean(x, axis=-1, keepdims=True)
 
-    Args:
-        **kwargs: `output`, `head`, `weight` and `name`. See `LogitLoss`.
-    """
 
-    def compare(self, student: Tensor, teacher: Tensor, step: Tensor) -> Tensor:
-        difference = student - teacher
-        centred = difference - ops.mean(difference, axis=-1, keepdims=True)
-        return ops.mean(ops.square(centred), axis=-1) / 2
+def kl_divergence(log_p: Tensor, log_q: Tensor) -> Tensor:
+    """`KL(p || q)` over the last axis."""
+    p = ops.exp(log_p)
+    # A class that is ruled out with a logit of -inf adds 0, not NaN.
+    return ops.sum(p * ops.where(ops.equal(p, 0), 0.0, log_p - log_q), axis=-1)
+
+
+def mean_over_labels(values: Tensor, student: Tensor) -> Tensor:
+    """Averages the axis of sigmoid labels, if `class_logits` left one."""
+    return ops.mean(values, axis=-1) if len(values.shape) == len(student.shape) else values
 
 
 def same_classes(teacher: Shape, student: Shape) -> bool:

@@ -19,6 +19,14 @@ def check_ranks(name: str, teacher: Shape, student: Shape) -> None:
         )
 
 
+def check_positions(name: str, teacher: Shape) -> None:
+    if len(teacher) < 3:
+        raise ValueError(
+            f"Loss '{name}' compares maps of shape (batch, *positions, channels). Use `Hint` for "
+            f"vectors. Received: teacher {tuple(teacher)}"
+        )
+
+
 def check_widths(name: str, teacher: Shape, student: Shape) -> None:
     """Guards against a broadcast where a loss meets other widths than it was built for."""
     if tuple(teacher) != tuple(student):
@@ -37,6 +45,13 @@ def flatten_positions(maps: Tensor) -> Tensor:
     """(batch, *positions, channels) -> (batch, positions, channels)."""
     batch, *sizes, channels = ops.shape(maps)
     return ops.reshape(maps, (batch, math.prod(sizes), channels))
+
+
+def filled_share(mask: Tensor | None) -> Tensor:
+    """The share of each example's positions that are not padding."""
+    if mask is None:
+        return 1.0
+    return ops.mean(ops.cast(mask, "float32"), axis=tuple(range(1, len(mask.shape))))
 
 
 def gram(first: Tensor, second: Tensor) -> Tensor:
@@ -73,11 +88,26 @@ def max_pool_to(maps: Tensor, sizes: Sequence[Tensor]) -> Tensor:
         window = tuple(old // new for old, new in pairs)
         return ops.max_pool(maps, window, window, data_format="channels_last")
     for axis, (old, new) in enumerate(pairs, start=1):
-        cells = ops.expand_dims(ops.arange(new), 1)
-        first, last = cells * old // new, ((cells + 1) * old - 1) // new
+        first, last = _windows(old, new)
         windows = ops.minimum(first + ops.arange((old - 1) // new + 2), last)
         maps = ops.max(ops.take(maps, windows, axis), axis=axis + 1)
     return maps
+
+
+def mean_pool_to(maps: Tensor, sizes: Sequence[int]) -> Tensor:
+    """Averages down to `sizes`, over the windows of `max_pool_to`."""
+    for axis, (old, new) in enumerate(zip(sizes_of(maps), sizes, strict=True), start=1):
+        first, last = _windows(old, new)
+        inside = ops.cast((first <= ops.arange(old)) & (ops.arange(old) <= last), "float32")
+        shares = inside / ops.sum(inside, axis=1, keepdims=True)
+        maps = ops.moveaxis(ops.tensordot(maps, shares, [[axis], [1]]), -1, axis)
+    return maps
+
+
+def _windows(old: Tensor, new: Tensor) -> tuple[Tensor, Tensor]:
+    """The first and the last old position of each new one, as columns."""
+    cells = ops.expand_dims(ops.arange(new), 1)
+    return cells * old // new, ((cells + 1) * old - 1) // new
 
 
 def _known_equal(first: Tensor, second: Tensor) -> bool:

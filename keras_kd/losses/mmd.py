@@ -62,11 +62,7 @@ class MMD(DistillationLoss):
 
         Either keeps the map's positions as its middle axes, for the student to be resized to.
         """
-        if len(teacher.shape) < 3:
-            raise ValueError(
-                f"Loss '{self.name}' compares maps of shape (batch, *positions, channels). Use "
-                f"`Hint` for vectors. Received: teacher {tuple(teacher.shape)}"
-            )
+        maps.check_positions(self.name, teacher.shape)
         *sizes, channels = teacher.shape[1:]
         quadratic = (self.kernel, self.degree, self.offset) == ("polynomial", 2, 0)
         few_positions = None not in sizes and math.prod(sizes) <= channels

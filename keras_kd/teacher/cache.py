@@ -13,6 +13,7 @@ from keras_kd.teacher.shards import Shards
 _OVERHEAD = 160  # Bytes that Python spends on a row besides its content.
 _USEFUL_HIT_RATE = 0.1
 _SENTINELS = 1024
+_BATCHES_A_LOOK = 4  # While asleep.
 
 
 @dataclasses.dataclass
@@ -27,6 +28,7 @@ class _Trial:
     sentinels: set[int] = dataclasses.field(default_factory=set)  # Keys whose return wakes it.
     wake_below: float = 0
     patient: bool = False
+    batches: int = 0
 
 
 @keras.saving.register_keras_serializable("keras_kd")
@@ -109,6 +111,12 @@ class TeacherCache:
         for trial in self._trials.values():
             trial.asleep = False
 
+    def looks_at_next(self, training: bool) -> bool:
+        """Whether to look the next batch up. Asleep, a few suffice to notice a repeat."""
+        trial = self._trials[training]
+        trial.batches += 1
+        return not trial.asleep or trial.batches % _BATCHES_A_LOOK == 0
+
     def get(self, keys: Sequence[int], training: bool) -> list[bytes | None]:
         rows = list(map(self._rows.get, keys))
         trial, misses = self._trials[training], rows.count(None)
@@ -160,7 +168,7 @@ class TeacherCache:
             return
         self.status = "the rows do not fit" if self._full else "the inputs do not repeat"
         trial.sentinels = set() if self._full else set(trial.unproven[:_SENTINELS])
-        trial.wake_below = 0.75 * len(trial.sentinels)
+        trial.wake_below = 0.9 * len(trial.sentinels)
         for key in trial.unproven:
             self.nbytes -= len(self._rows.pop(key)) + _OVERHEAD
         self._rows = dict(self._rows)  # A dict keeps its table when entries leave.

@@ -61,7 +61,7 @@ class TeacherTargets:
         """
         self.busy = True
         inputs = xs if self._preprocessing is None else self._prepare(xs)
-        if self._caching:
+        if self._caching and self._cache.looks_at_next(training):
             try:
                 return self._through_cache(inputs, training, may_have_changed)
             except UnsafeToCache as reason:

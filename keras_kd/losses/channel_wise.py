@@ -1,0 +1,57 @@
+"""Shu et al. 2021, "Channel-wise Knowledge Distillation for Dense Prediction"."""
+
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_kd import schedules
+from keras_kd.losses import maps
+from keras_kd.losses.adapted import AdaptedLoss
+from keras_kd.losses.logits import kl_divergence
+from keras_kd.taps import Tap
+from keras_kd.types import Tensor
+
+
+@keras.saving.register_keras_serializable("keras_kd")
+class ChannelWise(AdaptedLoss):
+    """`T^2 * KL` of each channel's softmax over the positions, averaged over the channels.
+
+    It is made for segmentation and detection. The student's map is resized and adapted to the
+    teacher's, as in `Hint`.
+
+    Args:
+        teacher_layer: The teacher's tap, with at least one axis of positions. `None` is its output.
+        student_layer: The student's tap.
+        temperature: T, a number or a Keras schedule.
+        **kwargs: `weight` and `name`.
+    """
+
+    settings = (*AdaptedLoss.settings, "temperature")
+
+    def __init__(
+        self,
+        teacher_layer: Tap = None,
+        student_layer: Tap = None,
+        temperature: schedules.Schedulable = 4.0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(teacher_layer, student_layer, **kwargs)
+        self.temperature = schedules.check_temperature(temperature)
+
+    def call(
+        self, student: Tensor, summary: Tensor, step: Tensor = 0, mask: Tensor | None = None
+    ) -> Tensor:
+        maps.check_positions(self.name, summary.shape)
+        temperature = schedules.value_at(self.temperature, step)
+
+        def log_distributions(feature: Tensor) -> Tensor:
+            if mask is not None:
+                kept = maps.resize(ops.cast(mask, "float32")[..., None], maps.sizes_of(summary))
+                feature = ops.where(kept > 0.5, feature, -1e30)
+            return ops.log_softmax(
+                ops.swapaxes(maps.flatten_positions(feature), 1, 2) / temperature
+            )
+
+        log_p, log_q = log_distributions(summary), log_distributions(self.adapt(student, summary))
+        return temperature**2 * ops.mean(kl_divergence(log_p, log_q), axis=-1)

@@ -1,0 +1,73 @@
+"""Huang et al. 2022, "Knowledge Distillation from A Stronger Teacher"."""
+
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_kd import schedules
+from keras_kd.losses import maps
+from keras_kd.losses.logits import LogitLoss, centred
+from keras_kd.types import Tensor
+
+
+@keras.saving.register_keras_serializable("keras_kd")
+class DIST(LogitLoss):
+    """`T^2 * (b * (1 - r over the classes) + g * (1 - r over the batch))`.
+
+    r is Pearson's correlation of the two models' probabilities at temperature T. The first part
+    has one for each example or position. The second has one for each class, and their mean
+    counts for every example. With two classes only the second part teaches anything.
+
+    Args:
+        temperature: T.
+        inter_class_weight: b.
+        intra_class_weight: g. All three may be Keras schedules.
+        **kwargs: `output`, `head`, `standardize`, `weight` and `name`. See `LogitLoss`.
+    """
+
+    settings = (*LogitLoss.settings, "temperature", "inter_class_weight", "intra_class_weight")
+    compares_rows = True
+
+    def __init__(
+        self,
+        temperature: schedules.Schedulable = 4.0,
+        inter_class_weight: schedules.Schedulable = 2.0,
+        intra_class_weight: schedules.Schedulable = 2.0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.temperature = schedules.check_temperature(temperature)
+        self.inter_class_weight = schedules.check_weight("inter_class_weight", inter_class_weight)
+        self.intra_class_weight = schedules.check_weight("intra_class_weight", intra_class_weight)
+
+    def call(
+        self,
+        student: Tensor,
+        summary: Tensor,
+        step: Tensor = 0,
+        head: str | None = None,
+        mask: Tensor | None = None,
+    ) -> Tensor:
+        temperature, b, g = (
+            schedules.value_at(setting, step)
+            for setting in (self.temperature, self.inter_class_weight, self.intra_class_weight)
+        )
+        q, p = (ops.softmax(x / temperature) for x in self.class_logits(student, summary, head))
+        if len(q.shape) > len(student.shape):  # Sigmoid labels take the place of the classes.
+            q, p = (x[..., 0, :] if student.shape[-1] == 1 else x[..., 1] for x in (q, p))
+        inter = _cosine(centred(q), centred(p), axis=-1)
+        keep = ops.ones_like(inter) if mask is None else ops.cast(mask, "float32")
+        intra = _cosine(_centred_columns(q, keep), _centred_columns(p, keep), axis=0)
+        return temperature**2 * (b * (1 - inter) + g * (1 - ops.mean(intra)))
+
+
+def _centred_columns(probabilities: Tensor, keep: Tensor) -> Tensor:
+    """(..., classes) -> (rows, classes), with zeros in the rows that are not kept."""
+    keep = ops.reshape(keep, (-1, 1))
+    rows = ops.reshape(probabilities, (-1, probabilities.shape[-1]))
+    return keep * (rows - ops.divide_no_nan(ops.sum(keep * rows, axis=0), ops.sum(keep)))
+
+
+def _cosine(first: Tensor, second: Tensor, axis: int) -> Tensor:
+    return ops.sum(maps.unit_vectors(first, axis) * maps.unit_vectors(second, axis), axis=axis)
