@@ -1,0 +1,111 @@
+"""Reproduce the MNIST results of Hinton, Vinyals and Dean (2015).
+
+Prints Markdown tables. Every network is kept under --out, so run it again to go on. Processes
+that are given different tables can run side by side once the teacher is there.
+"""
+
+import argparse
+import math
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from matplotlib import pyplot
+from mnist_runs import Recipe, Runs
+from tables import Table, print_table
+
+TEACHER = Recipe(1200, epochs=100, rate=2e-3, decay=0.05, dropout=True, jitter=True)
+STUDENT = Recipe(epochs=10, teachers=(TEACHER,))
+TEMPERATURES = (1, 2.5, 4, 8, 20, math.inf)
+
+
+def teacher(runs: Runs) -> Table:
+    """The teacher"""
+    yield ["Validation errors", "Test errors"]
+    yield [str(runs.errors(split, TEACHER)) for split in ("validation", "test")]
+
+
+def students(runs: Runs) -> Table:
+    """800-800 students, three seeds"""
+    yield ["Trained on", "Test errors", "Mean"]
+    recipes = {
+        "Labels": Recipe(rate=2e-3),
+        "Soft targets": STUDENT.but(epochs=40),
+        "Soft targets, jitter and mixup": STUDENT.but(epochs=40, jitter=True, mixup=True),
+    }
+    for name, recipe in recipes.items():
+        yield [name, *_over_seeds(runs, recipe)]
+
+
+def missing_classes(runs: Runs) -> Table:
+    """Transfer sets that lack classes, with a bias shift chosen on the validation data"""
+    yield ["Transfer set", "Errors", "Shift", "Errors after it", "Missing classes right after it"]
+    for data, missing in ("no-3s", [3]), ("7s-and-8s", [0, 1, 2, 3, 4, 5, 6, 9]):
+        recipe, bias = STUDENT.but(data=data, epochs=20), np.isin(range(10), missing)
+        logits, y = runs.scores("validation", recipe)
+        shift = min(np.arange(0, 15, 0.1), key=lambda s: _wrong(logits + s * bias, y).sum())
+        logits, y = runs.scores("test", recipe)
+        before, after = _wrong(logits, y), _wrong(logits + shift * bias, y)
+        found = 1 - after[np.isin(y, missing)].mean()
+        yield [data, str(before.sum()), f"{shift:+.1f}", str(after.sum()), f"{found:.1%}"]
+
+
+def little_data(runs: Runs) -> Table:
+    """3% of the training data"""
+    yield ["Trained on", "Test errors", "Mean"]
+    for name, recipe in ("Labels", Recipe(rate=2e-3)), ("Soft targets", STUDENT):
+        yield [name, *_over_seeds(runs, recipe.but(data="3-percent", epochs=3))]
+
+
+def temperatures(runs: Runs) -> Table:
+    """Test errors by temperature, one seed"""
+    names = [f"{t:g}" if t < math.inf else "Logit matching" for t in TEMPERATURES]
+    yield ["Units", "Labels", *names]
+    figure, panels = pyplot.subplots(1, 2, figsize=(9, 3), layout="constrained")
+    for axes, width, epochs in zip(panels, (30, 800), (30, 10), strict=True):
+        alone = runs.errors("test", Recipe(width, epochs))
+        recipes = [STUDENT.but(width=width, epochs=epochs, temperature=t) for t in TEMPERATURES]
+        errors = [runs.errors("test", recipe) for recipe in recipes]
+        yield [str(width), str(alone), *map(str, errors)]
+        axes.plot([name.replace(" ", "\n") for name in names], errors, "o-", label="distilled")
+        axes.axhline(alone, color="grey", linestyle="--", label="labels alone")
+        axes.set(title=f"{width} units a layer", xlabel="Temperature", ylabel="Test errors")
+    panels[0].legend()
+    figure.savefig(runs.folder / "temperatures.png")
+
+
+def ensemble(runs: Runs) -> Table:
+    """Five 200-200 networks into one, all with jitter"""
+    yield ["Model", "Test errors"]
+    members = [Recipe(200, epochs=30, decay=0.05, jitter=True, seed=seed) for seed in range(5)]
+    yield ["Each member", ", ".join(str(runs.errors("test", member)) for member in members)]
+    yield ["Their ensemble", str(runs.errors("test", *members))]
+    student = members[0].but(teachers=tuple(members), temperature=4.0, seed=5)
+    yield ["One more of their size, distilled from it", str(runs.errors("test", student))]
+
+
+def _over_seeds(runs: Runs, recipe: Recipe) -> Sequence[str]:
+    errors = [runs.errors("test", recipe.but(seed=seed)) for seed in range(3)]
+    return ", ".join(map(str, errors)), f"{statistics.mean(errors):.1f}"
+
+
+def _wrong(logits: np.ndarray, y: np.ndarray) -> np.ndarray:
+    return logits.argmax(axis=1) != y
+
+
+def main() -> None:
+    studies = teacher, students, missing_classes, little_data, temperatures, ensemble
+    tables = {study.__name__: study for study in studies}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tables", nargs="+", choices=tables, default=list(tables))
+    parser.add_argument("--out", type=Path, default=Path("runs/hinton"))
+    parser.add_argument("--data-dir", help="the TFDS folder (default: $TFDS_DATA_DIR)")
+    args = parser.parse_args()
+    runs = Runs(args.out, args.data_dir)
+    for name in args.tables:
+        print_table(tables[name], runs)
+
+
+if __name__ == "__main__":
+    main()
