@@ -74,12 +74,9 @@ SETTINGS = {
 class Runs:
     """CIFAR-100 with the end of its training set held out, and the networks trained on the rest."""
 
-    def __init__(
-        self, setting: Setting, folder: Path, data_dir: str | None, limit: int | None = None
-    ) -> None:
-        self.splits = common.with_validation(
-            *common.load_images("cifar100", data_dir, limit), VALIDATION_SHARE
-        )
+    def __init__(self, setting: Setting, folder: Path, data_dir: str | None) -> None:
+        splits = common.load_images("cifar100", data_dir, None)
+        self.splits = common.with_validation(*splits, VALIDATION_SHARE)
         self.setting, self.folder = setting, folder
         self.cache = kd.TeacherCache(folder / "teacher_cache", max_bytes=CACHE_BYTES)
 

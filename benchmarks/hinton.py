@@ -6,8 +6,6 @@ that are given different tables can run side by side once the teacher is there.
 
 import argparse
 import math
-import statistics
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +13,8 @@ from matplotlib import pyplot
 from mnist_runs import Recipe, Runs
 from tables import Table, print_table
 
-TEACHER = Recipe(1200, epochs=100, rate=2e-3, decay=0.05, dropout=True, jitter=True)
-STUDENT = Recipe(epochs=10, teachers=(TEACHER,))
+TEACHER = Recipe(1200, epochs=80, rate=2e-3, decay=0.15, dropout=(0.1, 0.1), warp=True)
+STUDENT = Recipe(epochs=10, decay=0.1, teachers=(TEACHER,))
 TEMPERATURES = (1, 2.5, 4, 8, 20, math.inf)
 
 
@@ -31,11 +29,13 @@ def students(runs: Runs) -> Table:
     yield ["Trained on", "Test errors", "Mean"]
     recipes = {
         "Labels": Recipe(rate=2e-3),
-        "Soft targets": STUDENT.but(epochs=40),
-        "Soft targets, jitter and mixup": STUDENT.but(epochs=40, jitter=True, mixup=True),
+        "Soft targets": STUDENT.but(epochs=60),
+        "Soft targets, jitter and mixup": STUDENT.but(
+            epochs=40, decay=0.03, jitter=True, mixup=True
+        ),
     }
     for name, recipe in recipes.items():
-        yield [name, *_over_seeds(runs, recipe)]
+        yield [name, *runs.over_seeds(recipe)]
 
 
 def missing_classes(runs: Runs) -> Table:
@@ -55,7 +55,16 @@ def little_data(runs: Runs) -> Table:
     """3% of the training data"""
     yield ["Trained on", "Test errors", "Mean"]
     for name, recipe in ("Labels", Recipe(rate=2e-3)), ("Soft targets", STUDENT):
-        yield [name, *_over_seeds(runs, recipe.but(data="3-percent", epochs=3))]
+        yield [name, *runs.over_seeds(recipe.but(data="3-percent", epochs=3))]
+
+
+def defaults(runs: Runs) -> Table:
+    """Default settings with labels, 800 units, three seeds"""
+    yield ["Data", "Trainer", "Test errors", "Mean"]
+    for data, epochs in ("all", 8), ("3-percent", 2):
+        for name, trainer in ("keras.distillation", "peer"), ("Our default", "ours"):
+            recipe = STUDENT.but(data=data, epochs=epochs, trainer=trainer)
+            yield [data, name, *runs.over_seeds(recipe)]
 
 
 def temperatures(runs: Runs) -> Table:
@@ -78,16 +87,11 @@ def temperatures(runs: Runs) -> Table:
 def ensemble(runs: Runs) -> Table:
     """Five 200-200 networks into one, all with jitter"""
     yield ["Model", "Test errors"]
-    members = [Recipe(200, epochs=30, decay=0.05, jitter=True, seed=seed) for seed in range(5)]
+    members = [Recipe(200, epochs=20, decay=0.05, jitter=True, seed=seed) for seed in range(5)]
     yield ["Each member", ", ".join(str(runs.errors("test", member)) for member in members)]
     yield ["Their ensemble", str(runs.errors("test", *members))]
     student = members[0].but(teachers=tuple(members), temperature=4.0, seed=5)
     yield ["One more of their size, distilled from it", str(runs.errors("test", student))]
-
-
-def _over_seeds(runs: Runs, recipe: Recipe) -> Sequence[str]:
-    errors = [runs.errors("test", recipe.but(seed=seed)) for seed in range(3)]
-    return ", ".join(map(str, errors)), f"{statistics.mean(errors):.1f}"
 
 
 def _wrong(logits: np.ndarray, y: np.ndarray) -> np.ndarray:
@@ -95,7 +99,7 @@ def _wrong(logits: np.ndarray, y: np.ndarray) -> np.ndarray:
 
 
 def main() -> None:
-    studies = teacher, students, missing_classes, little_data, temperatures, ensemble
+    studies = teacher, students, missing_classes, little_data, temperatures, ensemble, defaults
     tables = {study.__name__: study for study in studies}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tables", nargs="+", choices=tables, default=list(tables))

@@ -27,11 +27,13 @@ class Recipe:
     epochs: int = 20  # Of the whole training set: a smaller `data` is repeated.
     rate: float = 5e-3
     decay: float = 0.0
-    dropout: bool = False  # With the weight constraint.
+    dropout: tuple[float, float] | None = None  # Of the pixels, and of the hidden units.
     jitter: bool = False
+    warp: bool = False  # Jitter, with a little rotation, scaling and shear.
     mixup: bool = False
     data: str = "all"  # "no-3s", "7s-and-8s" or "3-percent"
-    teachers: tuple["Recipe", ...] = ()  # Students learn from their teachers alone.
+    teachers: tuple["Recipe", ...] = ()
+    trainer: str = "no labels"  # Or with labels, and all else by default: "ours" or "peer".
     temperature: float = 20.0  # Infinity stands for logit matching.
     seed: int = 0
 
@@ -68,17 +70,17 @@ class Runs:
         outputs, y = self.scores(split, *recipes)
         return int(np.sum(outputs.argmax(axis=1) != y))
 
+    def over_seeds(self, recipe: Recipe) -> tuple[str, str]:
+        """The test errors of three seeds, and their mean."""
+        errors = [self.errors("test", recipe.but(seed=seed)) for seed in range(3)]
+        return ", ".join(map(str, errors)), f"{np.mean(errors):.1f}"
+
     def _train(self, recipe: Recipe) -> keras.Model:
         teacher = self.model(*recipe.teachers) if recipe.teachers else None
         print(recipe)
         keras.utils.set_random_seed(recipe.seed)
         network = mnist.network(recipe.width, recipe.dropout)
-        losses, label_loss = [], keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-        if teacher is not None:
-            finite, label_loss = np.isfinite(recipe.temperature), None
-            losses = (
-                kd.losses.SoftTarget(recipe.temperature) if finite else kd.losses.LogitMatching()
-            )
+        model, label_loss = _trainer(recipe, teacher, network)
         steps = -(-len(self.splits["train"][0]) // mnist.BATCH)
         rate = keras.optimizers.schedules.CosineDecay(
             0.0,
@@ -86,14 +88,13 @@ class Runs:
             warmup_target=recipe.rate,
             warmup_steps=steps // 2,
         )
-        distiller = kd.Distiller(teacher, network, losses)
-        distiller.compile(
-            keras.optimizers.Adam(rate, weight_decay=recipe.decay or None), label_loss
+        model.compile(
+            keras.optimizers.Adam(rate, weight_decay=recipe.decay or None),
+            label_loss,
+            jit_compile=not recipe.dropout,  # On a CPU, XLA speeds up all but random numbers.
         )
         batches = self._batches(recipe)
-        distiller.fit(
-            batches, epochs=recipe.epochs, steps_per_epoch=steps, shuffle=False, verbose=2
-        )
+        model.fit(batches, epochs=recipe.epochs, steps_per_epoch=steps, shuffle=False, verbose=2)
         return network
 
     def _batches(self, recipe: Recipe) -> tf.data.Dataset:
@@ -107,7 +108,31 @@ class Runs:
         examples = tf.data.Dataset.from_tensor_slices((x[kept], y[kept])).shuffle(len(y)).repeat()
         batches = common.batched(examples, mnist.BATCH)
         batches = batches.map(mnist.jitter) if recipe.jitter else batches
+        batches = batches.map(_warp) if recipe.warp else batches
         return batches.map(_mix_up) if recipe.mixup else batches
+
+
+def _trainer(recipe: Recipe, teacher: keras.Model | None, network: keras.Model) -> tuple:
+    """The model to fit, and its label loss."""
+    label_loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    if teacher is None:
+        return network, label_loss
+    if recipe.trainer == "ours":
+        return kd.Distiller(teacher, network), label_loss
+    if recipe.trainer == "peer":
+        peer = keras.distillation
+        return peer.Distiller(teacher, network, peer.LogitsDistillation()), label_loss
+    finite = np.isfinite(recipe.temperature)
+    loss = kd.losses.SoftTarget(recipe.temperature) if finite else kd.losses.LogitMatching()
+    return kd.Distiller(teacher, network, loss), None
+
+
+def _warp(images: tf.Tensor, labels: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    rows, centre = tf.shape(images)[0], tf.fill((2, 1), 13.5)
+    linear = tf.eye(2) + tf.random.uniform((rows, 2, 2), -0.15, 0.15)
+    shift = centre - linear @ centre + tf.random.uniform((rows, 2, 1), -2, 2)
+    transforms = tf.pad(tf.reshape(tf.concat([linear, shift], 2), (rows, 6)), [[0, 0], [0, 2]])
+    return keras.ops.image.affine_transform(tf.cast(images, tf.float32), transforms), labels
 
 
 def _mix_up(images: tf.Tensor, labels: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
+import combiner_cost
 import mmd_cost
 from arms import Arm, Timing, race
 from pairs import PAIRS, RESNETS
@@ -109,6 +110,13 @@ def mmd(_: Sequence[str]) -> Table:
         ]
 
 
+def combiner(_: Sequence[str]) -> Table:
+    """Combining 20 specialists for 1,000 rows of 1,000 classes"""
+    yield ["Specialists active for a row", "Seconds"]
+    for name, share in ("2 on average", 0.1), ("All", 1.0):
+        yield [name, f"{combiner_cost.seconds(share):.3f}"]
+
+
 def _times(*timings: Timing) -> list[str]:
     return [f"{float(f'{timing.step_ms:.3g}'):g}" for timing in timings]
 
@@ -118,7 +126,8 @@ def _ratios(*values: float) -> list[str]:
 
 
 def main() -> None:
-    tables = {x.__name__: x for x in (repeating, features, fresh, overhead, sources, scaling, mmd)}
+    studies = repeating, features, fresh, overhead, sources, scaling, mmd, combiner
+    tables = {study.__name__: study for study in studies}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tables", nargs="+", choices=tables, default=list(tables))
     parser.add_argument("--pairs", nargs="+", choices=PAIRS, default=list(PAIRS))

@@ -16,6 +16,7 @@ from sklearn.model_selection import train_test_split
 import keras_kd as kd
 
 Split = tuple[np.ndarray, np.ndarray]
+FORMS = 9 * 9 * 2  # The crops and flips of one CIFAR image.
 
 
 def parser(description: str | None, name: str, tfds: bool = False) -> argparse.ArgumentParser:
@@ -99,25 +100,37 @@ def batched(examples: tf.data.Dataset, size: int) -> tf.data.Dataset:
     return examples.batch(size).prefetch(2).with_options(options)
 
 
-def crop_and_flip(image: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
-    """CIFAR's usual augmentation: pad by 4, crop, and flip half of the time."""
-    crop, flip = tf.unstack(tf.random.split(seed))
-    padded = tf.pad(image, [[4, 4], [4, 4], [0, 0]], constant_values=128)
-    image = tf.image.stateless_random_crop(padded, (32, 32, 3), crop)
-    return tf.image.stateless_random_flip_left_right(image, flip)
+def shifted(images: tf.Tensor, starts: tf.Tensor, margin: int, fill: int = 0) -> tf.Tensor:
+    """Pads a batch by `margin`, and crops each image at its own `starts`: a row and a column."""
+    padded = tf.pad(images, [[0, 0], [margin] * 2, [margin] * 2, [0, 0]], constant_values=fill)
+    for axis in 1, 2:
+        kept = starts[:, axis - 1, None] + tf.range(images.shape[axis])
+        padded = tf.gather(padded, kept, axis=axis, batch_dims=1)
+    return padded
+
+
+def crop_and_flip(images: tf.Tensor, forms: tf.Tensor | None = None) -> tf.Tensor:
+    """CIFAR's usual augmentation: pad by 4, crop, and maybe flip. By default the form is random."""
+    if forms is None:
+        forms = tf.random.uniform(tf.shape(images)[:1], maxval=FORMS, dtype=tf.int32)
+    images = shifted(images, tf.stack([forms % 9, forms // 9 % 9], axis=1), margin=4, fill=128)
+    flipped = tf.gather(images, tf.range(images.shape[2])[::-1], axis=2)
+    return tf.where(forms[:, None, None, None] < FORMS // 2, images, flipped)
 
 
 def cropped_and_flipped(
     data: Split, batch_size: int, seed: int, views: int | None = None
 ) -> tf.data.Dataset:
     """Shuffled batches. With `views`, each image has that many forms, the same in every run."""
+    forms = np.random.default_rng(0).integers(FORMS, size=(len(data[0]), views or 1), dtype="int32")
 
-    def augment(index: tf.Tensor, example: tuple) -> tuple[tf.Tensor, tf.Tensor]:
-        view = tf.random.uniform((), maxval=views or 2**31, dtype=tf.int64)
-        return crop_and_flip(example[0], tf.stack([index, view])), example[1]
+    def augment(images: tf.Tensor, labels: tf.Tensor, forms: tf.Tensor) -> tuple:
+        view = tf.random.uniform(tf.shape(labels), maxval=views or 1, dtype=tf.int32)
+        chosen = tf.gather(forms, view, batch_dims=1) if views else None
+        return crop_and_flip(images, chosen), labels
 
-    examples = tf.data.Dataset.from_tensor_slices(data).enumerate()
-    return batched(examples.shuffle(len(data[0]), seed).map(augment), batch_size)
+    examples = tf.data.Dataset.from_tensor_slices((*data, forms)).shuffle(len(forms), seed)
+    return batched(examples, batch_size).map(augment)
 
 
 def trained_once(path: Path, train: Callable[[], keras.Model]) -> keras.Model:

@@ -18,29 +18,24 @@ import keras_kd as kd
 BATCH = 256
 
 
-def network(width: int, regularised: bool) -> keras.Model:
+def network(width: int, dropout: tuple[float, float] | None = None) -> keras.Model:
+    """`dropout` has the rates for the pixels and the hidden units, and adds a weight constraint."""
     model = keras.Sequential(
         [keras.Input((28, 28, 1)), layers.Rescaling(1 / 255), layers.Flatten()]
     )
-    limit = keras.constraints.MaxNorm(3.5) if regularised else None
-    for dense, dropout in [
-        (layers.Dense(width, activation="relu", kernel_constraint=limit), 0.1),
-        (layers.Dense(width, activation="relu", kernel_constraint=limit), 0.3),
-        (layers.Dense(10), 0.3),
-    ]:
-        if regularised:
-            model.add(layers.Dropout(dropout))
+    limit = keras.constraints.MaxNorm(3.5) if dropout else None
+    hidden = [layers.Dense(width, activation="relu", kernel_constraint=limit) for _ in range(2)]
+    for index, dense in enumerate([*hidden, layers.Dense(10)]):
+        if dropout and (rate := dropout[min(index, 1)]):
+            model.add(layers.Dropout(rate))
         model.add(dense)
     return model
 
 
 def jitter(images: tf.Tensor, labels: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """Shifts each image of a batch by up to two pixels each way."""
-    images = tf.pad(images, [[0, 0], [2, 2], [2, 2], [0, 0]])
-    for axis in 1, 2:
-        starts = tf.random.uniform((tf.shape(images)[0], 1), maxval=5, dtype=tf.int32)
-        images = tf.gather(images, starts + tf.range(28), axis=axis, batch_dims=1)
-    return images, labels
+    starts = tf.random.uniform((tf.shape(images)[0], 2), maxval=5, dtype=tf.int32)
+    return common.shifted(images, starts, margin=2), labels
 
 
 def train(
@@ -74,18 +69,16 @@ def main() -> None:
     teacher = common.trained_once(
         args.out
         / f"teacher-{args.teacher_epochs}-epochs-{len(data[0])}-images-seed-{args.seed}.keras",
-        lambda: train(network(1200, regularised=True), data, args.teacher_epochs, regularised=True),
+        lambda: train(network(1200, (0.1, 0.3)), data, args.teacher_epochs, regularised=True),
     )
 
     print("Training the student alone")
     keras.utils.set_random_seed(args.seed)
-    alone = train(network(800, regularised=False), data, args.epochs)
+    alone = train(network(800), data, args.epochs)
 
     print("Distilling the student")
     keras.utils.set_random_seed(args.seed)
-    distiller = kd.Distiller(
-        teacher, network(800, regularised=False), soft_targets, student_loss_weight=0.0
-    )
+    distiller = kd.Distiller(teacher, network(800), soft_targets, student_loss_weight=0.0)
     train(distiller, data, args.epochs)
 
     models = {"teacher": teacher, "student alone": alone, "distilled student": distiller.student}

@@ -61,10 +61,8 @@ def copy_of(model: keras.Model) -> keras.Model:
 def specialist_batches(
     specialist: kd.specialists.Specialist, data: common.Split
 ) -> tf.data.Dataset:
-    def augment(image: tf.Tensor, label: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        return common.crop_and_flip(image, tf.random.uniform((2,), 0, 2**31, tf.int64)), label
-
-    return common.batched(specialist.half_and_half(*data).map(augment), BATCH)
+    batches = common.batched(specialist.half_and_half(*data), BATCH)
+    return batches.map(lambda images, labels: (common.crop_and_flip(images), labels))
 
 
 def train_specialist(

@@ -1,0 +1,187 @@
+"""Compare the distillation methods, and the defaults, by their students on CIFAR-100.
+
+Prints Markdown tables, a row as each run ends. Every network is kept under --out, so run it again
+to go on. Processes that are given different tables can run side by side once the teacher is there.
+"""
+
+import argparse
+import functools
+import re
+import statistics
+from collections.abc import Callable
+from pathlib import Path
+
+import keras
+import numpy as np
+from cifar_runs import BATCH, SETTINGS, Runs, accuracy
+from methods import ON_FEATURES, ON_LOGITS, Method, with_soft_targets
+from resnet import FLOWS
+from tables import Table, print_table
+
+import keras_kd as kd
+
+SEEDS = range(3)
+TRAINERS: dict[str, Callable[[Runs, keras.Model], keras.Model]] = {
+    "Student alone": lambda _, student: student,
+    "keras.distillation": lambda runs, student: keras.distillation.Distiller(
+        runs.teacher(), student, keras.distillation.LogitsDistillation()
+    ),
+    "Our default": lambda runs, student: kd.Distiller(
+        runs.teacher(), student, teacher_cache=runs.cache
+    ),
+}
+
+
+def teacher(runs: Runs) -> Table:
+    """The teacher"""
+    yield ["Parameters", "Validation", "Test", "CPU seconds"]
+    model = runs.teacher()
+    scores = (f"{accuracy(model, runs.splits[x]):.1f}" for x in ("validation", "test"))
+    yield [f"{model.count_params():,}", *scores, f"{runs.seconds('teacher'):.0f}"]
+
+
+def defaults(runs: Runs) -> Table:
+    """Default settings, three seeds"""
+    yield ["Trainer", "Test accuracy", "Mean", "Gain", "CPU seconds"]
+    for name in TRAINERS:
+        scores = _test_scores(runs, name)
+        seconds = statistics.median(runs.seconds(f"{name}, seed {seed}") for seed in SEEDS)
+        mean = statistics.mean(scores)
+        listed = ", ".join(f"{score:.1f}" for score in scores)
+        yield [name, listed, f"{mean:.1f}", _gain(runs, mean), f"{seconds:.0f}"]
+
+
+def logit_losses(runs: Runs) -> Table:
+    """Losses on logits, one seed"""
+    yield ["Loss", "Validation", "Test", "Gain", "CPU seconds"]
+    for name, method in ON_LOGITS.items():
+        score = accuracy(distilled(runs, name, method), runs.splits["validation"])
+        yield [name, f"{score:.1f}", *_row(runs, name, method)]
+
+
+def feature_losses(runs: Runs) -> Table:
+    """Losses on features, without soft targets, one seed"""
+    yield ["Loss", "Weight", "Test", "Gain", "CPU seconds"]
+    for name, method in ON_FEATURES.items():
+        yield [name, f"{method.weight:g}", *_row(runs, name, method)]
+
+
+def auto_weights(runs: Runs) -> Table:
+    """`weight="auto"` against the published weights, one seed"""
+    yield ["Loss", "Published weight", "Gain", "Auto weight", "Gain"]
+    for name in "Hint", "AttentionTransfer", "Relational", "MMD, polynomial":
+        method, auto = ON_FEATURES[name], f"{name}, auto"
+        gains = _row(runs, name, method)[1], _row(runs, auto, method._replace(weight="auto"))[1]
+        log = runs.log(auto)
+        keys = [key for key in log.dtype.names if re.fullmatch(r"(?!val_).*_weight", key)]
+        chosen = ", ".join(f"{log[key][-1]:.3g}" for key in keys)
+        yield [name, f"{method.weight:g}", gains[0], chosen, gains[1]]
+
+
+def mmd_and_soft_targets(runs: Runs) -> Table:
+    """MMD with soft targets, one seed"""
+    yield ["Loss", "Test", "Gain", "CPU seconds"]
+    for name in filter(lambda name: name.startswith("MMD"), ON_FEATURES):
+        both = f"{name}, with SoftTarget"
+        yield [both, *_row(runs, both, with_soft_targets(ON_FEATURES[name]))]
+
+
+def fsp_claims(runs: Runs) -> Table:
+    """FSP's three claims, one seed, each against labels alone for the same total steps"""
+    yield ["Claim", "Teacher", "Student alone", "FSP", "Gain", "CPU seconds"]
+    setting, train, test = runs.setting, runs.splits["train"], runs.splits["test"]
+
+    def row(claim: str, teacher: keras.Model, epochs: int, data: tuple, test: tuple) -> list[str]:
+        def two_stages(student: keras.Model) -> None:
+            flows, first = [kd.losses.FSP(x, x, weight=50.0) for x in FLOWS], max(epochs // 4, 1)
+            runs.fit(claim, kd.Distiller(teacher, student, flows), first, data, labels=False)
+            runs.fit(claim, student, max(epochs - first, 1), data)
+
+        name = f"{claim}, alone"
+        alone = accuracy(runs.model(name, lambda x: runs.fit(name, x, epochs, data)), test)
+        ours = accuracy(runs.model(claim, two_stages), test)
+        return [f"{alone:.1f}", f"{ours:.1f}", f"{ours - alone:+.1f}", f"{runs.seconds(claim):.0f}"]
+
+    same_size = trained(runs, "Student alone", seed=1)
+    for claim, model, epochs in [
+        ("A smaller network", runs.teacher(), setting.epochs),
+        ("The same network in a third of the steps", same_size, max(setting.epochs // 3, 1)),
+    ]:
+        yield [claim, f"{accuracy(model, test):.1f}", *row(claim, model, epochs, train, test)]
+
+    def train_on_first_half(network: keras.Model) -> None:
+        epochs = max(setting.teacher_epochs // 3, 1)
+        runs.fit("half teacher", network, epochs, _rows(train, train[1] < 50), all_views=True)
+
+    model = runs.model("half teacher", train_on_first_half, setting.teacher)
+    few, claim = _rows(train, np.flatnonzero(train[1] >= 50)[:1500]), "Transfer to 50 other classes"
+    score = f"{accuracy(model, _rows(test, test[1] < 50)):.1f}"
+    yield [claim, score, *row(claim, model, 5 * setting.epochs, few, _rows(test, test[1] >= 50))]
+
+
+def trained(runs: Runs, trainer: str, seed: int) -> keras.Model:
+    name = f"{trainer}, seed {seed}"
+
+    def train(student: keras.Model) -> None:
+        runs.fit(name, TRAINERS[trainer](runs, student), runs.setting.epochs, seed=seed)
+
+    return runs.model(name, train, seed=seed)
+
+
+def distilled(runs: Runs, name: str, method: Method) -> keras.Model:
+    def train(student: keras.Model) -> None:
+        weight, epochs = method.weight, runs.setting.epochs
+        if method.warm_up:
+            steps = epochs * len(runs.splits["train"][0]) / BATCH
+            weight = keras.optimizers.schedules.PolynomialDecay(0.0, steps / 12, weight)
+        options = {"student_loss_weight": method.alpha, "teacher_cache": runs.cache}
+        runs.fit(
+            name, kd.Distiller(runs.teacher(), student, method.make(weight), **options), epochs
+        )
+
+    return runs.model(name, train)
+
+
+def _rows(data: tuple, chosen: np.ndarray) -> tuple:
+    return data[0][chosen], data[1][chosen]
+
+
+def _test_scores(runs: Runs, trainer: str) -> list[float]:
+    return [accuracy(trained(runs, trainer, seed), runs.splits["test"]) for seed in SEEDS]
+
+
+@functools.cache
+def _baseline(runs: Runs) -> float:
+    return statistics.mean(_test_scores(runs, "Student alone"))
+
+
+def _gain(runs: Runs, score: float) -> str:
+    return f"{score - _baseline(runs):+.1f}"
+
+
+def _row(runs: Runs, name: str, method: Method) -> list[str]:
+    score = accuracy(distilled(runs, name, method), runs.splits["test"])
+    return [f"{score:.1f}", _gain(runs, score), f"{runs.seconds(name):.0f}"]
+
+
+def main() -> None:
+    of_features = feature_losses, mmd_and_soft_targets, auto_weights, fsp_claims
+    tables = {study.__name__: study for study in (teacher, defaults, logit_losses, *of_features)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tables", nargs="+", choices=tables, default=list(tables))
+    parser.add_argument(
+        "--setting",
+        choices=SETTINGS,
+        default="short",
+        help="'published' is ResNet-32x4 into ResNet-8x4 for 240 epochs, and needs a GPU",
+    )
+    parser.add_argument("--out", type=Path, default=Path("runs/students"))
+    parser.add_argument("--data-dir", help="the TFDS folder (default: $TFDS_DATA_DIR)")
+    args = parser.parse_args()
+    runs = Runs(SETTINGS[args.setting], args.out / args.setting, args.data_dir)
+    for name in args.tables:
+        print_table(tables[name], runs)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,57 @@
+"""The manual's code runs, and its links lead somewhere."""
+
+import re
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from helpers import CLASSES, ROOT, from_logits, integers, normal
+from keras import layers
+
+import keras_kd as kd
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def network(width, name):
+    stages = [layers.Conv2D(width, 2, 2, activation="relu", name=f"stage{i}") for i in (1, 2, 3)]
+    backbone = keras.Sequential(stages, name="backbone")
+    head = [layers.GlobalAveragePooling2D(name="pooled"), layers.Dense(CLASSES)]
+    return keras.Sequential([keras.Input((16, 16, 3)), backbone, *head], name=name)
+
+
+@pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.stem)
+def test_the_code_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    x, y = normal(32, 16, 16, 3), integers(CLASSES, 32)
+    names = {name: network(6, name) for name in ("teacher", "other_teacher")}
+    names |= {name: network(4, name) for name in ("student", "alone")}
+    names["teacher"].save("teacher.keras")
+    before = names["teacher"].get_weights()
+    names |= {"keras": keras, "kd": kd, "tf": tf, "x": x, "y": y, "unlabelled": x + 1}
+    names |= {
+        "batches": tf.data.Dataset.from_tensor_slices((x, y)).batch(16),
+        "loss": from_logits(),
+        "make_student": lambda: network(4, "student"),
+    }
+    for block in blocks(page):
+        exec(compile(block, str(page), "exec"), names)
+    np.testing.assert_equal(names["teacher"].get_weights(), before)
+    assert all(np.isfinite(weight).all() for weight in names["student"].get_weights())
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_the_links_lead_somewhere(page):
+    targets = re.findall(r"\]\(([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_manual_lists_every_page_and_loss():
+    readme, losses = (ROOT / "README.md").read_text(), (ROOT / "docs/losses.md").read_text()
+    assert all(f"(docs/{page.name})" in readme for page in PAGES[1:])
+    assert {name for name in kd.losses.__all__ if f"`{name}" not in losses} == set()
