@@ -123,6 +123,7 @@ class Runs:
             keras.optimizers.SGD(self.setting.rate(epochs * len(batches)), 0.9, weight_decay=5e-3),
             keras.losses.SparseCategoricalCrossentropy(from_logits=True) if labels else None,
         )
+        model(self.splits["train"][0][:1])  # A backup needs the peer's Distiller built.
         stage = name if labels else f"{name}, first stage"
         callbacks = [
             keras.callbacks.BackupAndRestore(self.folder / stage, delete_checkpoint=False),

@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from keras_kd.interception import all_layers
-from keras_kd.losses import DistillationLoss, SoftTarget
+from keras_kd.losses import Blend, DistillationLoss
 from keras_kd.teacher.forward import NoTeacher
 
 RESERVED_LOGS = ("loss", "student_loss", "agreement")
@@ -62,7 +62,7 @@ def check_preprocessing(name: str, value: Any) -> None:
 def named_losses(given: Any, teacher: keras.Model) -> list[DistillationLoss]:
     """The losses as a list, with repeated names numbered so that each has its own log."""
     if given is None:
-        return [SoftTarget()]
+        return [Blend()]
     losses = list(given) if isinstance(given, Sequence) else [given]
     missing = not losses and not isinstance(teacher, NoTeacher)
     if missing or not all(isinstance(loss, DistillationLoss) for loss in losses):

@@ -51,7 +51,7 @@ class Distiller(StoredModel):
         teacher: Any Keras model. It runs with `training=False` and is never changed. `None`,
             with `distillation_losses=[]`, trains on the labels alone.
         student: The model to train.
-        distillation_losses: One loss from `kd.losses`, or a list. By default `SoftTarget()`.
+        distillation_losses: One loss from `kd.losses`, or a list. By default `Blend()`.
         student_loss_weight: Alpha, a number or a Keras schedule.
         teacher_preprocessing: A function or layer from the batch's `x` to the teacher's input.
         student_preprocessing: Likewise for the student. Neither is exported.

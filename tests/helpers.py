@@ -73,6 +73,7 @@ def from_logits(**kwargs):
 
 
 def compiled(teacher, student, losses=None, loss=None, optimizer=None, compile=None, **kwargs):
+    losses = kd.losses.SoftTarget() if losses is None else losses
     distiller = kd.Distiller(teacher, student, losses, **kwargs)
     distiller.compile(optimizer or keras.optimizers.SGD(0.1), loss, **(compile or {}))
     return distiller

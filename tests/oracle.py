@@ -120,6 +120,13 @@ def dist(student, teacher, temperature=4.0, b=2.0, g=2.0, squash=lambda x: softm
     return values.reshape(student.shape[:-1])
 
 
+def blend(student, teacher, temperature=4.0, b=2.0):
+    p, q = (softmax(f64(x) / temperature, axis=-1) for x in (teacher, student))
+    mean = 1 / p.shape[-1]
+    zp, zq = ((x - mean) / np.sqrt(x.var(axis=-1, keepdims=True) + 0.1 * mean**2) for x in (p, q))
+    return temperature * (entropy(p, q, axis=-1) + b * np.mean((zp - zq) ** 2, axis=-1) / 2)
+
+
 def attention_transfer(student, teacher):
     s, t = (np.mean(f64(x) ** 2, axis=-1, keepdims=True) for x in (student, teacher))
     s, t = (unit(x.reshape(len(x), -1), 1) for x in (resized(s, t.shape[1:-1]), t))

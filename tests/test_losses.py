@@ -16,6 +16,7 @@ from keras_kd.losses import (
     FSP,
     MMD,
     AttentionTransfer,
+    Blend,
     ChannelWise,
     Decoupled,
     DistillationLoss,
@@ -95,6 +96,18 @@ CASES = {
     "dist, sigmoid": (
         lambda: DIST(2.0, head="sigmoid"),
         unweighted(oracle.dist, temperature=2, squash=expit),
+        (7,),
+        (7,),
+    ),
+    "blend": (
+        lambda: Blend(2.0, 3.0),
+        unweighted(oracle.blend, temperature=2, b=3),
+        (4, 7),
+        (4, 7),
+    ),
+    "blend, sigmoid": (
+        lambda: Blend(1.0, head="sigmoid"),
+        unweighted(oracle.bernoulli_soft_target, temperature=1),
         (7,),
         (7,),
     ),

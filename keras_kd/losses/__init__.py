@@ -2,6 +2,7 @@
 
 from keras_kd.losses.attention import AttentionTransfer
 from keras_kd.losses.base import DistillationLoss
+from keras_kd.losses.blend import Blend
 from keras_kd.losses.channel_wise import ChannelWise
 from keras_kd.losses.decoupled import Decoupled
 from keras_kd.losses.dist import DIST
@@ -18,6 +19,7 @@ __all__ = [
     "FSP",
     "MMD",
     "AttentionTransfer",
+    "Blend",
     "ChannelWise",
     "Decoupled",
     "DistillationLoss",
