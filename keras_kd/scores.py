@@ -37,6 +37,11 @@ class Scores(keras.Layer):
             )
         return self._reader.outputs[0]
 
+    @property
+    def metrics(self) -> list[keras.Metric]:
+        """Keras would log what the model was compiled with as the outer model's own metrics."""
+        return []
+
     def compute_mask(self, inputs: Tree, previous_mask: Tree) -> None:
         """`call` attaches the mask of the model's output."""
 

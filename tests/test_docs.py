@@ -33,7 +33,8 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
     names |= {name: network(4, name) for name in ("student", "alone")}
     names["teacher"].save("teacher.keras")
     before = names["teacher"].get_weights()
-    names |= {"keras": keras, "kd": kd, "tf": tf, "x": x, "y": y, "unlabelled": x + 1}
+    names |= {"keras": keras, "kd": kd, "tf": tf, "x": x, "y": y}
+    names |= {"x_test": x - 1, "y_test": y, "unlabelled": x + 1}
     names |= {
         "batches": tf.data.Dataset.from_tensor_slices((x, y)).batch(16),
         "loss": from_logits(),

@@ -10,6 +10,7 @@ from keras import layers
 from scipy.optimize import minimize
 from scipy.special import logsumexp, softmax
 
+from keras_kd import Ensemble
 from keras_kd.losses import SoftTarget
 from keras_kd.specialists import Combined, cluster_classes, make_specialist
 from keras_kd.specialists.consensus import consensus
@@ -179,3 +180,19 @@ def test_the_combined_model_saves_and_teaches_through_the_cache(tmp_path):
 def test_bad_arguments_are_named(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
+
+
+@pytest.mark.parametrize("trained", [False, True])
+@pytest.mark.parametrize("kind", ["specialist", "combined", "ensemble"])
+def test_the_metrics_of_a_compiled_model_inside_stay_out_of_the_logs(kind, trained):
+    x, y, inner = normal(8, 6), np.arange(8) % 3, mlp(1)
+    inner.compile("adam", from_logits(), metrics=["sparse_top_k_categorical_accuracy"])
+    if trained:
+        fit(inner, x, y)
+    model = make_specialist(inner, [0, 1], y)
+    if kind != "specialist":
+        combined = Combined(inner, [model])
+        model = combined if kind == "combined" else Ensemble([inner, mlp(2)])
+    model.compile("adam", "sparse_categorical_crossentropy")
+    logs = model.evaluate(x, y, verbose=0, return_dict=True)
+    assert_close(logs, {"loss": np.mean(keras.losses.sparse_categorical_crossentropy(y, model(x)))})
