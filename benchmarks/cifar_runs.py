@@ -77,6 +77,7 @@ class Runs:
     def __init__(self, setting: Setting, folder: Path, data_dir: str | None) -> None:
         splits = common.load_images("cifar100", data_dir, None)
         self.splits = common.with_validation(*splits, VALIDATION_SHARE)
+        self.class_names = common.class_names("cifar100", data_dir)
         self.setting, self.folder = setting, folder
         self.cache = kd.TeacherCache(folder / "teacher_cache", max_bytes=CACHE_BYTES)
 

@@ -51,6 +51,25 @@ def defaults(runs: Runs) -> Table:
         yield [name, listed, f"{mean:.1f}", _gain(runs, mean), f"{seconds:.0f}"]
 
 
+def comparison(runs: Runs) -> Table:
+    """What the default gives, seed 0, as `kd.compare` reports it"""
+    yield ["Model", "Parameters", "Agreement", "Calibration error"]
+    models = {
+        "teacher": runs.teacher(),
+        "student alone": trained(runs, "Student alone", seed=0),
+        "distilled student": trained(runs, "Our default", seed=0),
+    }
+    result = kd.compare(models, *runs.splits["test"], class_names=runs.class_names, verbose=False)
+    result.plot().savefig(runs.folder / "comparison.png")
+    for name, x in result.to_dict().items():
+        yield [
+            name,
+            f"{x['parameters']:,}",
+            f"{x['agreement']:.1%}",
+            f"{x['calibration_error']:.3f}",
+        ]
+
+
 def logit_losses(runs: Runs) -> Table:
     """Losses on logits, one seed"""
     yield ["Loss", "Validation", "Test", "Gain", "CPU seconds"]
@@ -166,7 +185,8 @@ def _row(runs: Runs, name: str, method: Method) -> list[str]:
 
 def main() -> None:
     of_features = feature_losses, mmd_and_soft_targets, auto_weights, fsp_claims
-    tables = {study.__name__: study for study in (teacher, defaults, logit_losses, *of_features)}
+    studies = teacher, defaults, comparison, logit_losses, *of_features
+    tables = {study.__name__: study for study in studies}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tables", nargs="+", choices=tables, default=list(tables))
     parser.add_argument(

@@ -1,5 +1,6 @@
 """Small models and data that many tests share."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import keras
 import numpy as np
+import tensorflow as tf
 from keras import layers
 
 import keras_kd as kd
@@ -66,6 +68,13 @@ def mixed_losses():
         kd.losses.Decoupled(standardize=True),
         kd.losses.AttentionTransfer("second", "first", weight=5.0),
     ]
+
+
+@functools.cache
+def mirrored(devices):
+    # A process can hold one strategy that uses collectives, so three devices reduce the other way.
+    reduction = tf.distribute.ReductionToOneDevice() if devices == 3 else None
+    return tf.distribute.MirroredStrategy([f"CPU:{i}" for i in range(devices)], reduction)
 
 
 def from_logits(**kwargs):

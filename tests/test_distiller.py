@@ -270,7 +270,7 @@ def test_the_steps_can_be_called_directly_and_overridden():
             return super().train_step((2 * data[0],))
 
     reference, direct, by_batch = (compiled(mlp(1), mlp(2)) for _ in "abc")
-    subclass = Doubling(mlp(1), mlp(2))
+    subclass = Doubling(mlp(1), mlp(2), kd.losses.SoftTarget())
     subclass.compile(keras.optimizers.SGD(0.1))
     fit(reference, 2 * X, epochs=2)
     fit(subclass, X, epochs=2)

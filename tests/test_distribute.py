@@ -12,17 +12,22 @@ import pytest
 import resumable
 import scenarios
 import tensorflow as tf
-from helpers import ROOT, assert_close, cnn, compiled, finish, fit, from_logits, mlp, normal, start
+from helpers import (
+    ROOT,
+    assert_close,
+    cnn,
+    compiled,
+    finish,
+    fit,
+    from_logits,
+    mirrored,
+    mlp,
+    normal,
+    start,
+)
 from scenarios import X, Y
 
 import keras_kd as kd
-
-
-@functools.cache
-def mirrored(devices):
-    # A process can hold one strategy that uses collectives, so three devices reduce the other way.
-    reduction = tf.distribute.ReductionToOneDevice() if devices == 3 else None
-    return tf.distribute.MirroredStrategy([f"CPU:{i}" for i in range(devices)], reduction)
 
 
 @functools.cache

@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import CLASSES, ROOT, from_logits, integers, normal
+from helpers import CLASSES, ROOT, from_logits, integers, mirrored, normal
 from keras import layers
 
 import keras_kd as kd
@@ -28,6 +28,8 @@ def network(width, name):
 @pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.stem)
 def test_the_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    strategy = mirrored(3)
+    monkeypatch.setattr(tf.distribute, "MirroredStrategy", lambda: strategy)
     x, y = normal(32, 16, 16, 3), integers(CLASSES, 32)
     names = {name: network(6, name) for name in ("teacher", "other_teacher")}
     names |= {name: network(4, name) for name in ("student", "alone")}

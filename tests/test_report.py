@@ -166,7 +166,7 @@ def test_names_stay_text(tmp_path):
     assert "&lt;b&gt;" in page and "<b>" not in page and "<i>" not in page
     figure = comparison.plot()
     figure.savefig(tmp_path / "plot.png")
-    assert [x.get_text() for x in figure.axes[0].get_legend().get_texts()] == [name, "_small"]
+    assert [x.get_text() for x in figure.legends[0].get_texts()] == [name, "_small"]
     assert figure.axes[1].get_yticklabels()[0].get_text() == names[worst]
 
 

@@ -46,7 +46,8 @@ def plot_comparison(
     figure, panels = _panels(1 + bool(gaps), width=5.0, height=3.8)
     axes, colours = panels[0], {name: f"C{index}" for index, name in enumerate(points)}
     dots = [axes.scatter(*point, s=60, color=colours[name]) for name, point in points.items()]
-    legend = axes.legend(dots, [str(name) for name in points])
+    names = [str(name) for name in points]
+    legend = figure.legend(dots, names, loc="outside upper center", ncols=4, frameon=False)
     for text in legend.get_texts():
         text.set_parse_math(False)
     axes.set(xlabel="Latency at batch 1, ms", ylabel=quality)
