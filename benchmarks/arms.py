@@ -101,7 +101,7 @@ def _model(arm: Arm, teacher: keras.Model, student: keras.Model) -> keras.Model:
         return student
     if arm.trainer == "ours":
         losses = [kd.losses.SoftTarget(), *[kd.losses.MMD(TAP, TAP)] * arm.features]
-        return kd.Distiller(teacher, student, losses, **arm.options)
+        return kd.Distiller(teacher, student, **{"distillation_losses": losses, **arm.options})
     features = [keras.distillation.FeatureDistillation("mse", TAP, TAP)] * arm.features
     losses = [keras.distillation.LogitsDistillation(), *features]
     return keras.distillation.Distiller(teacher, student, losses)

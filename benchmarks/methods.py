@@ -1,4 +1,4 @@
-"""The distillation methods that `students.py` compares, with their papers' settings."""
+"""The distillation methods that `students.py` compares, mostly with published settings."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple

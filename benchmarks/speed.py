@@ -81,13 +81,18 @@ def overhead(_: Sequence[str]) -> Table:
         yield [pair, *_ratios(on.step_ms / off.step_ms), f"{on.cache_mib:.1f}"]
 
 
-def sources(_: Sequence[str]) -> Table:
-    """Other sources of data, on the pair where overhead shows most (mlp-30)"""
-    yield ["Source", "Ours / alone", "Step speed-up", "Whole-fit speed-up"]
-    for source in "arrays", "PyDataset":
-        alone, peer, ours = race([Arm("mlp-30", x, source) for x in ("alone", "peer", "ours")], 10)
+def variants(_: Sequence[str]) -> Table:
+    """Other sources of data, and the default loss, on the pair where overhead shows most"""
+    yield ["mlp-30", "Ours / alone", "Step speed-up", "Whole-fit speed-up"]
+    for name, source, options in [
+        ("Arrays", "arrays", {}),
+        ("PyDataset", "PyDataset", {}),
+        ("The default loss", "tf.data", {"distillation_losses": None}),
+    ]:
+        arms = [Arm("mlp-30", x, source, options=options) for x in ("alone", "peer", "ours")]
+        alone, peer, ours = race(arms, 10)
         ratios = ours.step_ms / alone.step_ms, peer.step_ms / ours.step_ms, peer.fit_s / ours.fit_s
-        yield [source, *_ratios(*ratios)]
+        yield [name, *_ratios(*ratios)]
 
 
 def scaling(_: Sequence[str]) -> Table:
@@ -126,7 +131,7 @@ def _ratios(*values: float) -> list[str]:
 
 
 def main() -> None:
-    studies = repeating, features, fresh, overhead, sources, scaling, mmd, combiner
+    studies = repeating, features, fresh, overhead, variants, scaling, mmd, combiner
     tables = {study.__name__: study for study in studies}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tables", nargs="+", choices=tables, default=list(tables))

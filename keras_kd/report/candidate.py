@@ -86,7 +86,9 @@ class _Timer:
         def outputs(x: Tree) -> list[Tensor]:
             return tf.nest.flatten(model(x, training=False), expand_composites=True)
 
-        self._call = functools.partial(tf.function(outputs, autograph=False), x)
+        # Traced by hand, or TensorFlow would warn of retracing from the third model on.
+        traced = tf.function(outputs, autograph=False).get_concrete_function(x)
+        self._call = functools.partial(traced, x)
         self._call()
         self.seconds: list[float] = []
 
