@@ -1,6 +1,6 @@
 """Time this Distiller against `keras.distillation.Distiller` and the student alone.
 
-Prints Markdown tables. All of them take about an hour on 2 cores; name some to run fewer.
+Prints Markdown tables. All of them take about half an hour on 2 cores; name some to run fewer.
 """
 
 import argparse
