@@ -5,9 +5,7 @@ import dataclasses
 import tensorflow as tf
 
 from keras_kd import weighting
-from keras_kd.heads import Head
-from keras_kd.reader import Port
-from keras_kd.terms import Readings, masks_of
+from keras_kd.reader import Port, Readings, masks_of
 from keras_kd.types import Tensor, Tree
 from keras_kd.weighting import Sum
 
@@ -32,7 +30,7 @@ class Agreement:
         return weighting.reduce(tf.cast(same, tf.float32), masks, None)
 
     def _decisions(self, port: Port, readings: Readings) -> Tensor:
-        logits = port.feature(readings[port.key], as_logits=port.head is Head.SIGMOID)
+        logits = port.logits(readings[port.key])
         if logits.shape[-1] == 1:
             return tf.cast(logits[..., 0] > 0, tf.int32)
         if self.multi_label:

@@ -1,4 +1,4 @@
-"""`weight="auto"`: give a term a set share of the main loss's gradient."""
+"""`weight="auto"`: make a term's gradient as large as the main loss's."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -10,7 +10,9 @@ from keras_kd import distribute, schedules
 from keras_kd.losses import DistillationLoss
 from keras_kd.types import Tensor
 
-SHARE = 0.5
+# In the first steps a term's gradient is mostly that of a new adapter or a random scale, and tens
+# of times its later size. A weight that was fixed then would leave the term without effect.
+SETTLING_STEPS = 500
 _LARGEST = 1e5  # Beyond it the term's gradient is rounding noise, as for a copy of the teacher.
 _SCALE = 128.0  # Keeps small gradients of a float16 student from vanishing.
 
@@ -18,22 +20,29 @@ _SCALE = 128.0  # Keeps small gradients of a float16 student from vanishing.
 class AutoWeights:
     """The weights of a Distiller's losses, with a value for those that are `"auto"`.
 
-    Such a weight is 0 until a training batch gives both gradients, and then stays as it is.
+    Such a weight is 0 until a training batch gives both gradients. It is measured once more after
+    `SETTLING_STEPS`, and then stays as it is.
     """
 
     def __init__(self, losses: Sequence[DistillationLoss]) -> None:
         self._losses = list(losses)
+        self._auto = [index for index, loss in enumerate(losses) if is_auto(loss)]
         self._variable = keras.Variable("zeros", (len(losses),), "float32", trainable=False)
-        self.values = [0.0] * len(losses)
+        self.assign([0.0] * len(losses), steps=0)
 
-    @property
-    def pending(self) -> list[int]:
-        """The positions of the losses that still lack a weight."""
-        return [i for i, x in enumerate(self._losses) if is_auto(x) and not self.values[i]]
-
-    def assign(self, values: Sequence[float]) -> None:
-        self.values = list(values)
+    def assign(self, values: Sequence[float], steps: int) -> None:
+        self.values, self.steps = list(values), steps
+        self.unset = [index for index in self._auto if not values[index]]
         self._variable.assign(np.array(values, "float32"))
+
+    def before_update(self, measured: Callable[[], Mapping[str, Tensor]]) -> None:
+        """Counts a step, and sets the weights that are due from the result of `measure`."""
+        if due := self._auto if self.steps == SETTLING_STEPS else self.unset:
+            values, norms = list(self.values), measured()
+            for index in due:
+                values[index] = _ratio(norms, self._losses[index].name) or values[index]
+            self.assign(values, self.steps)
+        self.steps += 1
 
     def weight_of(self, loss: DistillationLoss, step: Tensor) -> Tensor:
         if is_auto(loss):
@@ -62,16 +71,14 @@ class AutoWeights:
             norms[f"gradient of {name}"] = tf.stack(squares)
         return norms
 
-    def settle(self, norms: Mapping[str, Tensor]) -> None:
-        """Sets each pending weight that `measure`'s result allows, from the weights it reaches."""
-        values, main = list(self.values), np.asarray(norms["gradient of loss"])
-        for index in self.pending:
-            own = np.asarray(norms[f"gradient of {self._losses[index].name}"])
-            with np.errstate(all="ignore"):
-                weight = SHARE * np.sqrt(main[own > 0].sum() / own.sum())
-            values[index] = float(np.float32(weight)) if weight <= _LARGEST else 0.0
-        self.assign(values)
-
 
 def is_auto(loss: DistillationLoss) -> bool:
     return loss.weight == "auto"
+
+
+def _ratio(norms: Mapping[str, Tensor], term: str) -> float:
+    """Of the main gradient's norm to the term's, on the weights that the term reaches; or 0."""
+    main, own = (np.asarray(norms[f"gradient of {name}"]) for name in ("loss", term))
+    with np.errstate(all="ignore"):
+        ratio = np.sqrt(main[own > 0].sum() / own.sum())
+    return float(np.float32(ratio)) if ratio <= _LARGEST else 0.0

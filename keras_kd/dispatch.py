@@ -28,11 +28,12 @@ class DirectFunction:
 
         if paths not in self._by_structure:
             self._by_structure[paths] = self._of_leaves(tree.map_structure(lambda _: 0, argument))
-        function = self._by_structure[paths]
-        result = function(*leaves)
+        # Traced by hand, or TensorFlow would count all Distillers' traces as one function's.
+        traced = self._by_structure[paths].get_concrete_function(*leaves)
+        result = traced(*leaves)
         tensors = [x for x in leaves if x is not None] + tf.nest.flatten(result)
         if all(isinstance(x, tf.Tensor) for x in tensors):
-            self._by_shapes[(paths, *shapes)] = _shortcut(function.get_concrete_function(*leaves))
+            self._by_shapes[(paths, *shapes)] = _shortcut(traced)
         return result
 
     def _of_leaves(self, structure: Tree) -> tf.types.experimental.PolymorphicFunction:

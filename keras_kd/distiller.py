@@ -11,11 +11,11 @@ from keras.utils import unpack_x_y_sample_weight
 
 from keras_kd import arguments, distribute, schedules
 from keras_kd.auto_weights import AutoWeights
+from keras_kd.checks import check_choice
 from keras_kd.freezing import unchanged
 from keras_kd.interception import all_layers
 from keras_kd.loop import Batch
 from keras_kd.losses import DistillationLoss
-from keras_kd.losses.base import check_choice
 from keras_kd.plan import Side
 from keras_kd.reader import preprocess
 from keras_kd.report.summary import describe

@@ -7,10 +7,10 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_kd.checks import check_choice
 from keras_kd.composite import Composite
 from keras_kd.heads import Head
 from keras_kd.internals import attach_mask, mask_of
-from keras_kd.losses.base import check_choice
 from keras_kd.mixture import Votes, attach_votes, mix
 from keras_kd.scores import TASKS, Scores, stated_task
 from keras_kd.types import Tensor, Tree

@@ -9,12 +9,11 @@ from collections.abc import Iterator
 import tensorflow as tf
 
 from keras_kd import distribute
+from keras_kd.types import Strategy
 
 
 @contextlib.contextmanager
-def destination(
-    path: str | os.PathLike, strategy: distribute.Strategy, atomic: bool = True
-) -> Iterator[str]:
+def destination(path: str | os.PathLike, strategy: Strategy, atomic: bool = True) -> Iterator[str]:
     """Yields the path at which this worker should write what belongs at `path`.
 
     Every worker has to write, because saving reads metrics that are summed over all of them.

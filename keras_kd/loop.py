@@ -10,8 +10,8 @@ import tensorflow as tf
 from keras import tree
 
 from keras_kd import distribute
-from keras_kd.plan import spec_of
 from keras_kd.sources import as_tensors
+from keras_kd.specs import spec_of
 from keras_kd.types import Tensor, Tree
 
 

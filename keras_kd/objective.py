@@ -11,8 +11,8 @@ from keras_kd.auto_weights import AutoWeights, is_auto
 from keras_kd.internals import LabelMatch
 from keras_kd.labels import LabelLoss
 from keras_kd.ledger import Ledger
-from keras_kd.reader import Port
-from keras_kd.terms import Readings, Term
+from keras_kd.reader import Port, Readings
+from keras_kd.terms import Term
 from keras_kd.types import Tensor, Tree
 from keras_kd.weighting import Sum
 

@@ -18,6 +18,7 @@ from keras_kd.losses import DistillationLoss, LogitLoss
 from keras_kd.losses.logits import same_classes
 from keras_kd.objective import Objective
 from keras_kd.reader import Port, Reader, preprocess
+from keras_kd.specs import spec_of
 from keras_kd.tasks import settle_task
 from keras_kd.teacher.forward import FrozenPass
 from keras_kd.terms import Term, connect, paired_outputs
@@ -141,10 +142,6 @@ class Plan:
             if task in ("softmax", "sigmoid") and same_classes(teacher.shape, student.shape):
                 return _agreement_of(teacher, student, task)
         return None
-
-
-def spec_of(values: Tree) -> Tree:
-    return tree.map_structure(tf.type_spec_from_value, values, none_is_leaf=False)
 
 
 def _scores_classes(term: Term) -> bool:

@@ -1,8 +1,8 @@
 """One model as the losses see it: float32 features, channels last, with their masks."""
 
 import dataclasses
-from collections.abc import Callable, Collection
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Mapping
+from typing import NamedTuple, TypeAlias
 
 import keras
 import tensorflow as tf
@@ -14,6 +14,7 @@ from keras_kd.internals import attach_mask
 from keras_kd.layout import follow_layout
 from keras_kd.mixture import Votes, votes_of
 from keras_kd.rnn_masks import follow_masks
+from keras_kd.specs import spec_of
 from keras_kd.types import Shape, Tensor, Tree
 
 
@@ -24,6 +25,9 @@ class Reading(NamedTuple):
     logits: Tensor | None
     mask: Tensor | None
     votes: Tensor | None  # The members' logits, at an ensemble's output.
+
+
+Readings: TypeAlias = Mapping[str, Reading]
 
 
 @dataclasses.dataclass(eq=False)
@@ -46,14 +50,19 @@ class Port:
         channels = 1 if self.channel_axis is None else shape.pop(self.channel_axis)
         return (*shape, channels)
 
-    def feature(self, reading: Reading, as_logits: bool) -> Tensor:
-        """The reading in float32 with channels last; with `as_logits`, its head undone."""
-        if as_logits and reading.logits is not None:
-            feature = ops.cast(reading.logits, "float32")
-        else:
-            feature = ops.cast(reading.values, "float32")
-            if as_logits:
-                feature = heads.invert(feature, self.head)
+    def feature(self, reading: Reading) -> Tensor:
+        """The reading in float32, with channels last."""
+        return self._channels_last(ops.cast(reading.values, "float32"))
+
+    def logits(self, reading: Reading) -> Tensor:
+        """`feature`, with a softmax or sigmoid head undone."""
+        if self.head not in (Head.SOFTMAX, Head.SIGMOID):
+            return self.feature(reading)
+        if reading.logits is None:
+            return heads.invert(self.feature(reading), self.head)
+        return self._channels_last(ops.cast(reading.logits, "float32"))
+
+    def _channels_last(self, feature: Tensor) -> Tensor:
         if self.channel_axis is None:
             return ops.expand_dims(feature, -1)
         if self.channel_axis not in (-1, len(self.raw_shape) - 1):
@@ -141,12 +150,16 @@ class Reader:
                 votes=votes._replace(logits=None) if votes else None,
             )
         self.outputs = [port for tap, port in ports.items() if isinstance(tap, int)]
-        self.output_specs = tree.map_structure(tf.type_spec_from_value, outputs, none_is_leaf=False)
+        self.output_specs = spec_of(outputs)
         # A tap on an output's own layer shares that output's port, and so what is learnt of it.
         self.ports = {
             tap: port if port.output_index is None else ports[port.output_index]
             for tap, port in ports.items()
         }
+
+
+def masks_of(ports: Tree, readings: Readings) -> list[Tensor]:
+    return [readings[port.key].mask for port in tree.flatten(ports) if port.masked]
 
 
 def preprocess(preprocessing: Callable | None, x: Tree, training: bool) -> Tree:

@@ -52,11 +52,8 @@ class Scores(keras.Layer):
         _, readings = self._reader.read(inputs, training)
         port = self.port
         reading = readings[port.key]
-        values = port.feature(reading, as_logits=False)
-        if port.head is Head.UNKNOWN:
-            logits = heads.invert_distributions(values)
-        else:
-            logits = port.feature(reading, as_logits=port.head is not Head.LINEAR)
+        values, unknown = port.feature(reading), port.head is Head.UNKNOWN
+        logits = heads.invert_distributions(values) if unknown else port.logits(reading)
         for scores in values, logits:
             attach_mask(scores, reading.mask)
         return {"values": values, "logits": logits}

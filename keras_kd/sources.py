@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import numbers
 from collections.abc import Iterator, Sized
 
 import keras
@@ -10,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 from keras import tree
 
+from keras_kd.checks import check_count
 from keras_kd.types import Tree
 
 
@@ -25,9 +25,9 @@ def batches(
     x: Tree, y: Tree, batch_size: int, steps: int | None, verbose: bool
 ) -> Iterator[tuple[Tree, Tree, Tree]]:
     """Yields `(x, y, sample_weight)`. The arguments are those of `keras.Model.evaluate`."""
-    for name, value in ("batch_size", batch_size), ("steps", 1 if steps is None else steps):
-        if not isinstance(value, numbers.Integral) or value < 1:
-            raise ValueError(f"`{name}` must be a positive integer. Received: {name}={value!r}")
+    check_count("batch_size", batch_size)
+    if steps is not None:
+        check_count("steps", steps)
     source, length = _open(x, y, batch_size)
     if length == math.inf and steps is None:
         raise ValueError("`x` never ends. Pass `steps`, the number of batches to read.")

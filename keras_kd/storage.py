@@ -59,13 +59,13 @@ class StoredModel(Trainer):
         variables = [*self.variables, *self.teacher.variables]
         variables += getattr(self.optimizer, "variables", [])
         before = [tf.identity(variable.value) for variable in variables]
-        auto_weights = self._auto_weights.values
+        auto_weights = self._auto_weights.values, self._auto_weights.steps
         try:
             super().load_weights(filepath, *args, **kwargs)
         except Exception:
             for variable, value in zip(variables, before, strict=True):
                 variable.assign(value)
-            self._auto_weights.assign(auto_weights)
+            self._auto_weights.assign(*auto_weights)
             raise
 
     def save_own_variables(self, store: MutableMapping[str, Any]) -> None:
@@ -76,6 +76,7 @@ class StoredModel(Trainer):
             "optimizer_built": self.optimizer is not None and self.optimizer.built,
             "weight_shapes": self._weight_shapes(),
             "auto_weights": self._auto_weights.values,
+            "auto_steps": self._auto_weights.steps,
             "random_states": [state.numpy().tolist() for state in self._random_states()],
         }
         store["keras_kd"] = np.frombuffer(json.dumps(notes).encode(), np.uint8)
@@ -104,7 +105,7 @@ class StoredModel(Trainer):
             self.build_optimizer()
         for state, value in zip(self._random_states(), notes["random_states"], strict=True):
             state.assign(value)
-        self._auto_weights.assign(notes["auto_weights"])
+        self._auto_weights.assign(notes["auto_weights"], notes.get("auto_steps", 0))
 
     def _weight_shapes(self) -> dict[str, list[list[int]]]:
         models = {"teacher": self.teacher, "student": self.student}

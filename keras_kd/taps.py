@@ -11,6 +11,7 @@ import tensorflow as tf
 from keras import tree
 
 from keras_kd.interception import all_layers, intercept, walk
+from keras_kd.specs import any_batch_like
 from keras_kd.types import Shape, Tensor, Tree
 
 # A layer's path, or an output's name or position. `None` stands for the model's output.
@@ -58,11 +59,6 @@ def declared_inputs(model: keras.Model) -> Tree:
     if not getattr(model, "inputs", None):
         return None
     return model.inputs[0] if isinstance(model, keras.Sequential) else model.input
-
-
-def any_batch_like(x: Tree) -> Tree:
-    """The spec of batches of any size, with rows like those of `x`."""
-    return tree.map_structure(lambda t: tf.TensorSpec((None, *t.shape[1:]), t.dtype), x)
 
 
 def is_built(model: keras.Layer) -> bool:

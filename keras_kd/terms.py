@@ -13,12 +13,10 @@ from keras_kd import distribute, schedules, weighting
 from keras_kd.heads import Head
 from keras_kd.losses.base import DistillationLoss
 from keras_kd.losses.logits import LogitLoss, check_logit_shapes
-from keras_kd.mixture import mix
-from keras_kd.reader import Port, Reader, Reading
+from keras_kd.mixture import Votes, mix
+from keras_kd.reader import Port, Reader, Readings, masks_of
 from keras_kd.types import Tensor, Tree
 from keras_kd.weighting import Sum
-
-Readings = Mapping[str, Reading]
 
 
 @dataclasses.dataclass
@@ -51,7 +49,7 @@ class Term:
         padded = any(port.masked or len(port.shape) == 3 for port in self.ports)
         pools = len(values.shape) < max(len(port.shape) for port in self.ports) - 1
         # Nor does it know the step, and so the temperature at which to mix an ensemble.
-        scheduled = self._mixes and callable(self.loss.temperature)
+        scheduled = self._votes is not None and callable(self.loss.temperature)
         self.summarizes_late = (padded and pools) or scheduled
 
     @property
@@ -60,7 +58,7 @@ class Term:
 
     def target(self, readings: Readings) -> Tree:
         """The teacher's half of the term."""
-        if self._mixes:
+        if self._votes:
             summary = readings[self.ports[0].key].votes
         else:
             summary = self._features(self.teacher, readings)
@@ -101,25 +99,26 @@ class Term:
         return self.loss(student, summary, **{k: v for k, v in offered.items() if k in taken})
 
     @property
-    def _mixes(self) -> bool:
-        return isinstance(self.loss, LogitLoss) and self.ports[0].votes is not None
+    def _votes(self) -> Votes | None:
+        """How the teacher is mixed, where a loss on logits meets an ensemble."""
+        return self.ports[0].votes if isinstance(self.loss, LogitLoss) else None
 
     def _mixed(self, features: Tree, step: Tensor) -> Tree:
         """An ensemble's votes as logits for this loss's temperature; other features as they are."""
-        teacher, student = self.ports[0], self.ports[-1]
-        if not (self._mixes and teacher.votes):
+        if not self._votes:
             return features
+        teacher, student = self.ports
         # Two classes count as a sigmoid where the student has one unit, but are a softmax.
         sigmoid = self.head == "sigmoid" and (teacher.shape[-1], student.shape[-1]) != (2, 1)
         temperature = schedules.value_at(self.loss.temperature, step)
-        return mix(teacher.votes._replace(logits=features), temperature, sigmoid)
+        return mix(self._votes._replace(logits=features), temperature, sigmoid)
 
     def _feature(self, port: Port, readings: Readings) -> Tensor:
         """The port's feature. Scores of classes come as logits, whatever the model ends in."""
         # Inside a model, a softmax or a sigmoid is an activation like any other.
         is_head = port.output_index is not None or isinstance(self.loss, LogitLoss)
-        squashed = port.head is Head.SOFTMAX or (port.head is Head.SIGMOID and self.head)
-        return port.feature(readings[port.key], as_logits=bool(is_head and squashed))
+        scores_classes = is_head and (self.head or port.head is Head.SOFTMAX)
+        return (port.logits if scores_classes else port.feature)(readings[port.key])
 
     def _features(self, ports: Tree, readings: Readings) -> Tree:
         return tree.map_structure(lambda port: self._feature(port, readings), ports)
@@ -172,10 +171,6 @@ def _ports(reader: Reader, taps: Tree) -> Tree:
 
 def _names(reader: Reader) -> list[str]:
     return [port.name for port in reader.outputs]
-
-
-def masks_of(ports: Tree, readings: Readings) -> list[Tensor]:
-    return [readings[port.key].mask for port in tree.flatten(ports) if port.masked]
 
 
 def _zero(feature: Tensor, masks: Sequence[Tensor]) -> Tensor:

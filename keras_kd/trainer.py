@@ -18,8 +18,9 @@ from keras_kd import arguments, distribute, stock_callbacks, taps
 from keras_kd.interception import all_layers
 from keras_kd.internals import ModelWithHooks
 from keras_kd.loop import Batch, Loop, with_batch
-from keras_kd.plan import Plan, Side, Wiring, spec_of
+from keras_kd.plan import Plan, Side, Wiring
 from keras_kd.sources import as_tensors
+from keras_kd.specs import any_batch_like, can_build_on, spec_of
 from keras_kd.teacher.chance import ChanceCheck
 from keras_kd.teacher.targets import TeacherTargets
 from keras_kd.terms import Term
@@ -115,7 +116,7 @@ class Trainer(ModelWithHooks):
         # `BackupAndRestore` builds the optimizer before the first batch: it must see all weights.
         x_spec = unpack_x_y_sample_weight(distribute.local_spec(batch_spec))[0]
         models_built = taps.is_built(self.student) and taps.is_built(self.teacher)
-        known = all(_is_known(spec, not models_built) for spec in tree.flatten(x_spec))
+        known = all(can_build_on(spec, not models_built) for spec in tree.flatten(x_spec))
         if self.plan is None and known and any(map(_lacks_weights, self._parts())):
             with self.distribute_strategy.scope():
                 self._wire(x_spec)
@@ -142,7 +143,7 @@ class Trainer(ModelWithHooks):
             )
         if tf.executing_eagerly() and not isinstance(data, Batch):
             self.prepare(batch, training)
-        if training and self._auto_weights.pending and not isinstance(data, Batch):
+        if training and self._auto_weights.unset and not isinstance(data, Batch):
             raise RuntimeError(
                 'A `weight="auto"` is not set yet. Call `train_on_batch` once before you call '
                 "`train_step` yourself."
@@ -171,8 +172,7 @@ class Trainer(ModelWithHooks):
         return targets
 
     def before_update(self, arguments: Sequence[Tree]) -> None:
-        if self._auto_weights.pending:
-            self._auto_weights.settle(self._measure_gradients(arguments))
+        self._auto_weights.before_update(lambda: self._measure_gradients(arguments))
 
     def may_work_ahead(self, steps_done: int) -> bool:
         safe = steps_done < self._run.steps and not self._run.teacher_may_change
@@ -191,7 +191,7 @@ class Trainer(ModelWithHooks):
         elif x is not None:
             (x,) = as_tensors((x,))
         with self.distribute_strategy.scope():
-            return [] if x is None else self._wire(taps.any_batch_like(x)).terms
+            return [] if x is None else self._wire(any_batch_like(x)).terms
 
     def prepare(self, batch: Tree, training: bool) -> None:
         x, y, sample_weight = unpack_x_y_sample_weight(batch)
@@ -264,15 +264,6 @@ def _lacks_weights(part: keras.Layer) -> bool:
     if taps.is_built(part):
         return False
     return type(part).build is not keras.Layer.build or bool(all_layers(part))
-
-
-def _is_known(spec: Any, every_size: bool) -> bool:
-    """Whether a spec says enough to build on. A generator's or `py_function`'s may not."""
-    shape = getattr(spec, "shape", None)
-    if shape is None or shape.rank is None:
-        return False
-    needed = shape[1:] if every_size else shape[1:][-1:] if spec.dtype.is_floating else shape[:0]
-    return needed.is_fully_defined()
 
 
 def _log_keys(metric: keras.Metric) -> list[str]:

@@ -1,4 +1,4 @@
-"""`weight="auto"` gives a term half the main loss's gradient, once."""
+"""`weight="auto"` gives a term a gradient as large as the main loss's."""
 
 import keras
 import numpy as np
@@ -7,6 +7,7 @@ import tensorflow as tf
 from helpers import CLASSES, assert_close, chain, compiled, fit, from_logits, integers, mlp, normal
 from keras import layers
 
+from keras_kd import auto_weights
 from keras_kd.losses import Hint, SoftTarget
 
 X, Y = normal(16, 6), integers(CLASSES, 16)
@@ -17,16 +18,32 @@ def hinted(weight="auto", student=None, teacher=None, **kwargs):
     return compiled(teacher or mlp(1), student or mlp(2), hint, from_logits(), **kwargs)
 
 
-@pytest.mark.parametrize("mode", [{}, {"run_eagerly": True}, {"jit_compile": True}])
-def test_the_gradient_is_half_the_main_one_and_the_weight_stays(mode):
-    teacher, student = mlp(1), mlp(2)
-    hidden, x = student.get_layer("hidden"), X[:8]
+def ratio_of_gradients(student):
+    teacher, hidden = mlp(1), student.get_layer("hidden")
     with tf.GradientTape(persistent=True) as tape:
-        main = 0.1 * from_logits()(Y[:8], student(x))
-        term = 0.9 * tf.reduce_mean((hidden(x) - teacher.get_layer("hidden")(x)) ** 2)
+        main = 0.1 * from_logits()(Y, student(X))
+        term = 0.9 * tf.reduce_mean((hidden(X) - teacher.get_layer("hidden")(X)) ** 2)
     norms = [tf.linalg.global_norm(tape.gradient(loss, hidden.weights)) for loss in (main, term)]
-    history = fit(hinted(compile=mode), X, Y, batch_size=8, epochs=2)
-    assert_close(history["hint_weight"], [0.5 * norms[0] / norms[1]] * 2)
+    return norms[0] / norms[1]
+
+
+@pytest.fixture
+def settles_at_step_3(monkeypatch):
+    monkeypatch.setattr(auto_weights, "SETTLING_STEPS", 3)
+
+
+@pytest.mark.parametrize("mode", [{}, {"run_eagerly": True}, {"jit_compile": True}])
+def test_it_is_measured_at_first_and_once_more_and_then_stays(mode, settles_at_step_3):
+    distiller = hinted(compile=mode)
+    for steps in 3, 4:
+        expected = ratio_of_gradients(distiller.student)
+        assert_close(fit(distiller, X, Y, epochs=steps)["hint_weight"], [expected] * steps)
+
+
+def test_a_last_measurement_without_gradients_keeps_the_first(settles_at_step_3):
+    distiller = hinted()
+    weight = fit(distiller, X, Y, epochs=3)["hint_weight"][-1]
+    assert fit(distiller, X, Y, sample_weight=np.zeros(16))["hint_weight"] == [weight]
 
 
 def test_measuring_changes_no_statistic_seed_or_log():
@@ -50,15 +67,17 @@ def test_it_waits_while_the_student_is_a_copy_of_the_teacher():
     assert weights[0] == 0 < weights[1] == weights[2]
 
 
-def test_it_is_saved(tmp_path):
+def test_it_is_saved_with_the_steps_until_it_settles(tmp_path, settles_at_step_3):
     first = hinted()
-    weight = fit(first, X, Y)["hint_weight"]
+    fit(first, X, Y, epochs=2)
     first.save(tmp_path / "run.keras")
     first.save_weights(tmp_path / "run.weights.h5")
     fresh = hinted()
     fresh.load_weights(tmp_path / "run.weights.h5")
+    expected = fit(first, X, Y, epochs=3)["hint_weight"]
+    assert expected[0] != expected[1] == expected[2]
     for twin in fresh, keras.saving.load_model(tmp_path / "run.keras"):
-        assert fit(twin, X, Y)["hint_weight"] == weight
+        assert_close(fit(twin, X, Y, epochs=3)["hint_weight"], expected)
 
 
 def test_a_float16_student_gets_about_the_same_weight():

@@ -280,3 +280,9 @@ def test_the_steps_can_be_called_directly_and_overridden():
         by_batch.train_on_batch(2 * X)
     for other in direct, subclass, by_batch:
         assert_close(other.get_weights(), reference.get_weights())
+
+
+def test_a_sweep_of_distillers_gets_no_warning_of_retracing(caplog):
+    for seed in range(6):
+        compiled(mlp(1), mlp(seed + 2)).test_on_batch(normal(4, 6))
+    assert "DirectFunction" not in caplog.text

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
 import keras
@@ -98,13 +98,6 @@ class DistillationLoss(keras.layers.Layer):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
         return cls(**{k: keras.saving.deserialize_keras_object(v) for k, v in config.items()})
-
-
-def check_choice(name: str, value: Any, allowed: Collection[Any]) -> Any:
-    """Returns `value` if it is one of `allowed`."""
-    if value not in allowed:
-        raise ValueError(f"`{name}` must be one of {list(allowed)}. Received: {name}={value!r}")
-    return value
 
 
 def _check_taps(name: str, value: Any) -> Tap | tuple[Tap, ...]:

@@ -5,9 +5,9 @@ from typing import Any
 import keras
 from keras import ops
 
+from keras_kd.checks import check_choice
 from keras_kd.losses import maps
 from keras_kd.losses.adapted import AdaptedLoss
-from keras_kd.losses.base import check_choice
 from keras_kd.taps import Tap
 from keras_kd.types import Tensor
 

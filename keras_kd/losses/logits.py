@@ -5,8 +5,9 @@ from typing import Any
 
 from keras import ops
 
+from keras_kd.checks import check_choice
 from keras_kd.losses import maps
-from keras_kd.losses.base import DistillationLoss, check_choice
+from keras_kd.losses.base import DistillationLoss
 from keras_kd.taps import Tap
 from keras_kd.types import Shape, Tensor, Tree
 

@@ -7,8 +7,9 @@ from typing import Any
 import keras
 from keras import ops
 
+from keras_kd.checks import check_choice, check_count
 from keras_kd.losses import maps
-from keras_kd.losses.base import DistillationLoss, check_choice
+from keras_kd.losses.base import DistillationLoss
 from keras_kd.taps import Tap
 from keras_kd.types import Tensor
 
@@ -47,13 +48,11 @@ class MMD(DistillationLoss):
     ) -> None:
         super().__init__(teacher_layer, student_layer, **kwargs)
         self.kernel = check_choice("kernel", kernel, ("linear", "polynomial", "gaussian"))
-        if not isinstance(degree, int) or degree < 1:
-            raise ValueError(f"`degree` must be a positive integer. Received: degree={degree!r}")
         if not (isinstance(offset, numbers.Real) and offset >= 0):
             raise ValueError(f"`offset` must be at least 0. Received: offset={offset!r}")
         if sigma is not None and not (isinstance(sigma, numbers.Real) and sigma > 0):
             raise ValueError(f"`sigma` must be above 0, or None. Received: sigma={sigma!r}")
-        self.degree: int = degree
+        self.degree: int = check_count("degree", degree)
         self.offset: float = offset
         self.sigma: float | None = sigma
 

@@ -6,6 +6,7 @@ import keras
 from keras import ops
 
 from keras_kd import schedules
+from keras_kd.checks import check_count
 from keras_kd.losses.logits import LogitLoss, centred, kl_divergence
 from keras_kd.types import Tensor, Tree
 
@@ -28,9 +29,7 @@ class SoftTarget(LogitLoss):
     ) -> None:
         super().__init__(**kwargs)
         self.temperature = schedules.check_temperature(temperature)
-        if top_k is not None and (not isinstance(top_k, int) or top_k < 1):
-            raise ValueError(f"`top_k` must be a positive integer. Received: top_k={top_k!r}")
-        self.top_k = top_k
+        self.top_k = None if top_k is None else check_count("top_k", top_k)
 
     def summarize(self, teacher: Tensor) -> Tree:
         if self.top_k is None or self.top_k >= teacher.shape[-1]:

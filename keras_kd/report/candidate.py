@@ -15,8 +15,8 @@ from keras import tree
 from keras_kd import taps
 from keras_kd.distribute import rows_of
 from keras_kd.heads import Head
-from keras_kd.plan import spec_of
 from keras_kd.reader import Reader
+from keras_kd.specs import spec_of
 from keras_kd.types import Tensor, Tree
 
 _ROUNDS, _SECONDS_A_ROUND = 7, 0.02
@@ -50,12 +50,10 @@ class Candidate:
 
     def answer(self, x: Tree, task: str) -> Answer:
         """The logits, or for regression the values."""
-        reading, head = self._read(x)[self.port.key], self.port.head
-        squashed = head in (Head.SOFTMAX, Head.SIGMOID) or (head, task) == (
-            Head.UNIT_RANGE,
-            "sigmoid",
-        )
-        scores = self.port.feature(reading, as_logits=squashed and task != "regression")
+        if task == "sigmoid" and self.port.head is Head.UNIT_RANGE:
+            self.port.head = Head.SIGMOID
+        reading = self._read(x)[self.port.key]
+        scores = (self.port.feature if task == "regression" else self.port.logits)(reading)
         mask = None if reading.mask is None else np.asarray(reading.mask)
         return Answer(np.asarray(scores, "float64"), mask)
 

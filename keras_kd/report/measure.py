@@ -8,7 +8,7 @@ import tensorflow as tf
 from keras import tree
 
 from keras_kd import sources, weighting
-from keras_kd.losses.base import check_choice
+from keras_kd.checks import check_choice
 from keras_kd.losses.logits import same_classes
 from keras_kd.reader import Port
 from keras_kd.report.candidate import Candidate, costs

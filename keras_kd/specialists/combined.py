@@ -1,6 +1,5 @@
 """A generalist and its specialists as one model."""
 
-import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 from keras import tree
 
+from keras_kd.checks import check_count
 from keras_kd.composite import Composite
 from keras_kd.scores import Scores
 from keras_kd.specialists.consensus import consensus
@@ -44,13 +44,11 @@ class Combined(Composite):
                 "`specialists` must be a list of models from `make_specialist`. "
                 f"Received: specialists={specialists!r}"
             )
-        if not isinstance(top_n, numbers.Integral) or top_n < 1:
-            raise ValueError(f"`top_n` must be a positive integer. Received: top_n={top_n!r}")
         super().__init__(name, trainable)
         self.supports_jit = False  # A specialist's number of rows depends on the data.
         self._scores: Scores = Scores(generalist, "generalist")
         self.specialists: list[Specialist] = list(specialists)
-        self.top_n: int = int(top_n)
+        self.top_n = check_count("top_n", top_n)
         self.declare_inputs_of(generalist)
 
     @property

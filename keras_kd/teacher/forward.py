@@ -8,10 +8,9 @@ import keras
 import tensorflow as tf
 
 from keras_kd.interception import all_layers, intercept
-from keras_kd.reader import Reader, preprocess
+from keras_kd.reader import Reader, Readings, preprocess
 from keras_kd.teacher import rows
 from keras_kd.teacher.folding import fold_batch_norms
-from keras_kd.terms import Readings
 from keras_kd.types import Tree
 
 _SELF_UPDATING = (keras.layers.BatchNormalization, keras.layers.SpectralNormalization)

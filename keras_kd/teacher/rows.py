@@ -1,5 +1,6 @@
 """A batch as single rows: their keys, their bytes, and whether they stand alone."""
 
+import functools
 import hashlib
 from collections.abc import Callable, Sequence
 
@@ -44,14 +45,16 @@ class Layout:
         self._structure = tree.map_structure(lambda _: 0, example)
         self._record = _record_of(example)
         description = repr((signature, self._record.descr)).encode()
+        # As a Python string, the method would send every call down TensorFlow's slow path.
+        self._fingerprint = functools.partial(tf.fingerprint, method=tf.constant("farmhash64"))
         self._salt = np.frombuffer(hashlib.sha256(description).digest(), np.uint64)[0]
 
     def keys(self, inputs: Tree) -> list[int]:
         if isinstance(inputs, tf.Tensor):
-            digests = tf.fingerprint(inputs)
+            digests = self._fingerprint(inputs)
         else:
-            parts = [tf.fingerprint(leaf) for leaf in tree.flatten(inputs) if leaf is not None]
-            digests = tf.fingerprint(tf.concat(parts, axis=1))
+            parts = [self._fingerprint(leaf) for leaf in tree.flatten(inputs) if leaf is not None]
+            digests = self._fingerprint(tf.concat(parts, axis=1))
         return (digests.numpy().view(np.uint64)[:, 0] ^ self._salt).tolist()
 
     def pack(self, targets: Tree) -> list[bytes]:

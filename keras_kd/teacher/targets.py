@@ -4,16 +4,15 @@ import warnings
 from collections.abc import Callable, Sequence
 
 import tensorflow as tf
-from keras import tree
 
 from keras_kd import distribute
-from keras_kd.reader import preprocess
+from keras_kd.reader import Readings, preprocess
+from keras_kd.specs import any_batch_like
 from keras_kd.teacher import rows
 from keras_kd.teacher.cache import TeacherCache
 from keras_kd.teacher.forward import FrozenPass
 from keras_kd.teacher.identity import Identity, UnsafeToCache
-from keras_kd.terms import Readings
-from keras_kd.types import Tree
+from keras_kd.types import Strategy, Tree
 
 
 class TeacherTargets:
@@ -32,7 +31,7 @@ class TeacherTargets:
         frozen_pass: FrozenPass,
         summarize: Callable[[Readings], Tree],
         cache: TeacherCache,
-        strategy: tf.distribute.Strategy,
+        strategy: Strategy,
         mode: distribute.Mode,
     ) -> None:
         self._pass, self._summarize, self._cache, self._mode = frozen_pass, summarize, cache, mode
@@ -149,12 +148,9 @@ class TeacherTargets:
         self._verified = True
 
     def _audit(self, inputs: Tree) -> Identity:
-        spec = tree.map_structure(
-            lambda x: tf.TensorSpec((None, *x.shape[1:]), x.dtype), inputs, none_is_leaf=False
-        )
         function = tf.function(lambda x: self._summarize(self._pass.run(x)), autograph=False)
         try:
-            traced = function.get_concrete_function(spec)
+            traced = function.get_concrete_function(any_batch_like(inputs))
         except rows.BATCH_ERRORS as error:
             raise UnsafeToCache("the teacher needs a fixed batch size") from error
         identity = Identity(traced)

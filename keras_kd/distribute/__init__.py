@@ -1,0 +1,33 @@
+"""All that differs under a `tf.distribute` strategy."""
+
+from keras_kd.distribute.batches import counted_rows, local_spec, rows_of, split
+from keras_kd.distribute.functions import Mode, on_replicas, predict_function, step_function
+from keras_kd.distribute.replicas import (
+    apply,
+    average_statistics,
+    on_global_batch,
+    own_added_losses,
+    total,
+)
+from keras_kd.distribute.support import check
+from keras_kd.distribute.workers import is_chief, wait_for_workers, worker_callbacks
+
+__all__ = [
+    "Mode",
+    "apply",
+    "average_statistics",
+    "check",
+    "counted_rows",
+    "is_chief",
+    "local_spec",
+    "on_global_batch",
+    "on_replicas",
+    "own_added_losses",
+    "predict_function",
+    "rows_of",
+    "split",
+    "step_function",
+    "total",
+    "wait_for_workers",
+    "worker_callbacks",
+]

@@ -1,0 +1,89 @@
+"""Several processes: who the chief is, what they tell each other, and who writes files."""
+
+import itertools
+import tempfile
+from collections.abc import Iterable, Sequence
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from keras_kd.types import Strategy, Tree
+
+
+def is_chief(strategy: Strategy) -> bool:
+    return not has_workers(strategy) or strategy.extended.should_checkpoint
+
+
+def has_workers(strategy: Strategy) -> bool:
+    return strategy.num_replicas_in_sync > 1 and (
+        strategy.num_replicas_in_sync > len(strategy.extended.worker_devices)
+    )
+
+
+def wait_for_workers(strategy: Strategy) -> None:
+    exchange(strategy, [0])
+
+
+def exchange(strategy: Strategy, numbers: Sequence[int] | np.ndarray) -> list[np.ndarray]:
+    """Every worker's list of integers."""
+    if not has_workers(strategy):
+        return [np.asarray(numbers)]
+    message = tf.constant(np.concatenate([[len(numbers)], numbers]), tf.int32)
+    local = len(strategy.extended.worker_devices)
+    sent = strategy.experimental_distribute_values_from_function(
+        lambda context: message[:0] if context.replica_id_in_sync_group % local else message
+    )
+    received, lists = strategy.gather(sent, axis=0).numpy(), []
+    while received.size:
+        own, received = np.split(received[1:], received[:1])
+        lists.append(own)
+    return lists
+
+
+def from_every_worker(strategy: Strategy, batch: Tree) -> list[Tree]:
+    """It travels as bytes, since collectives carry few dtypes."""
+    if not has_workers(strategy):
+        return [batch]
+    columns: list[Iterable] = []
+    for leaf in tf.nest.flatten(batch, expand_composites=True):
+        if leaf is None:
+            columns.append(itertools.repeat(None))
+            continue
+        sent = np.frombuffer(tf.io.serialize_tensor(leaf).numpy(), "uint8")
+        received = [x.astype("uint8").tobytes() for x in exchange(strategy, sent)]
+        columns.append([tf.io.parse_tensor(x, leaf.dtype) for x in received])
+    rows = zip(*columns, strict=False)
+    return [tf.nest.pack_sequence_as(batch, row, expand_composites=True) for row in rows]
+
+
+def worker_callbacks(strategy: Strategy, callbacks: Sequence[keras.callbacks.Callback]) -> list:
+    """The callbacks as this worker should run them: only the chief writes logs and backups."""
+    if not has_workers(strategy):
+        return list(callbacks)
+    if not is_chief(strategy):
+        writers = (keras.callbacks.CSVLogger, keras.callbacks.TensorBoard)
+        callbacks = [
+            _RestoreOnly(x) if isinstance(x, keras.callbacks.BackupAndRestore) else x
+            for x in callbacks
+            if not isinstance(x, writers)
+        ]
+    # The chief must not replace or delete a backup that another worker is still reading.
+    wait = keras.callbacks.LambdaCallback(on_train_begin=lambda _: wait_for_workers(strategy))
+    return [*callbacks, wait]
+
+
+class _RestoreOnly(keras.callbacks.BackupAndRestore):
+    """Restores the chief's backup, then takes part in each save with a folder of its own."""
+
+    def __init__(self, chiefs: keras.callbacks.BackupAndRestore) -> None:
+        self._folder = tempfile.TemporaryDirectory()
+        super().__init__(f"{self._folder.name}/backup", chiefs.save_freq)
+        self._chiefs = chiefs
+
+    def set_model(self, model: keras.Model) -> None:
+        super().set_model(model)
+        self._chiefs.set_model(model)
+
+    def on_train_begin(self, logs: dict | None = None) -> None:
+        self._chiefs.on_train_begin(logs)
