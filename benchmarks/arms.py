@@ -100,7 +100,7 @@ def _model(arm: Arm, teacher: keras.Model, student: keras.Model) -> keras.Model:
     if arm.trainer == "alone":
         return student
     if arm.trainer == "ours":
-        losses = [kd.losses.SoftTarget(), *[kd.losses.MMD(TAP, TAP)] * arm.features]
+        losses = [kd.losses.Blend(), kd.losses.MMD(TAP, TAP)] if arm.features else None
         return kd.Distiller(teacher, student, **{"distillation_losses": losses, **arm.options})
     features = [keras.distillation.FeatureDistillation("mse", TAP, TAP)] * arm.features
     losses = [keras.distillation.LogitsDistillation(), *features]

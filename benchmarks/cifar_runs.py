@@ -65,7 +65,7 @@ def _three_drops(steps: int) -> Any:
 
 SETTINGS = {
     "short": Setting(
-        lambda: convnet((64, 128, 256)), lambda: convnet((16, 48, 96)), 22, 12, 4, _cosine
+        lambda: convnet((64, 128, 256)), lambda: convnet((16, 48, 96)), 56, 12, 4, _cosine
     ),
     "published": Setting(lambda: resnet(32, 4), lambda: resnet(8, 4), 240, 240, None, _three_drops),
 }

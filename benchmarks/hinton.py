@@ -4,14 +4,13 @@ Prints Markdown tables. Every network is kept under --out, so run it again to go
 that are given different tables can run side by side once the teacher is there.
 """
 
-import argparse
 import math
-from pathlib import Path
 
 import numpy as np
+import tables
 from matplotlib import pyplot
 from mnist_runs import Recipe, Runs
-from tables import Table, print_table
+from tables import Table
 
 TEACHER = Recipe(1200, epochs=80, rate=2e-3, decay=0.15, dropout=(0.1, 0.1), warp=True)
 STUDENT = Recipe(epochs=10, decay=0.1, teachers=(TEACHER,))
@@ -100,15 +99,8 @@ def _wrong(logits: np.ndarray, y: np.ndarray) -> np.ndarray:
 
 def main() -> None:
     studies = teacher, students, missing_classes, little_data, temperatures, ensemble, defaults
-    tables = {study.__name__: study for study in studies}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tables", nargs="+", choices=tables, default=list(tables))
-    parser.add_argument("--out", type=Path, default=Path("runs/hinton"))
-    parser.add_argument("--data-dir", help="the TFDS folder (default: $TFDS_DATA_DIR)")
-    args = parser.parse_args()
-    runs = Runs(args.out, args.data_dir)
-    for name in args.tables:
-        print_table(tables[name], runs)
+    parser = tables.training_parser(__doc__, "runs/hinton")
+    tables.run(parser, studies, lambda args: Runs(args.out, args.data_dir))
 
 
 if __name__ == "__main__":

@@ -12,13 +12,16 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 import combiner_cost
 import mmd_cost
+import tables
 from arms import Arm, Timing, race
 from pairs import PAIRS, RESNETS
-from tables import Table, print_table
+from tables import Table
+
+from keras_kd.losses import SoftTarget
 
 
 def repeating(pairs: Sequence[str]) -> Table:
-    """Repeating inputs, soft targets, 20 epochs"""
+    """Repeating inputs, default options, 20 epochs"""
     yield [
         "Pair",
         "Alone, ms",
@@ -43,7 +46,7 @@ def repeating(pairs: Sequence[str]) -> Table:
 
 
 def features(pairs: Sequence[str]) -> Table:
-    """Repeating inputs, soft targets and a feature loss (ours MMD, the peer's MSE)"""
+    """Repeating inputs, with a feature loss (ours MMD, the peer's MSE)"""
     yield ["Pair", "Peer, ms", "Ours, ms", "Step speed-up"]
     for pair in filter(RESNETS.__contains__, pairs):
         peer, ours = race([Arm(pair, x, features=True) for x in ("peer", "ours")], 5)
@@ -56,7 +59,7 @@ def features(pairs: Sequence[str]) -> Table:
 
 def fresh(pairs: Sequence[str]) -> Table:
     """Inputs that never repeat: step speed-up over the peer"""
-    yield ["Pair", "Soft targets", "With a bfloat16 teacher", "With a feature loss", "With both"]
+    yield ["Pair", "Default options", "With a bfloat16 teacher", "With a feature loss", "With both"]
     rows = []
     for pair in filter(RESNETS.__contains__, pairs):
         row = []
@@ -82,12 +85,12 @@ def overhead(_: Sequence[str]) -> Table:
 
 
 def variants(_: Sequence[str]) -> Table:
-    """Other sources of data, and the default loss, on the pair where overhead shows most"""
+    """Other sources of data, and plain soft targets, on the pair where overhead shows most"""
     yield ["mlp-30", "Ours / alone", "Step speed-up", "Whole-fit speed-up"]
     for name, source, options in [
         ("Arrays", "arrays", {}),
         ("PyDataset", "PyDataset", {}),
-        ("The default loss", "tf.data", {"distillation_losses": None}),
+        ("SoftTarget()", "tf.data", {"distillation_losses": SoftTarget()}),
     ]:
         arms = [Arm("mlp-30", x, source, options=options) for x in ("alone", "peer", "ours")]
         alone, peer, ours = race(arms, 10)
@@ -132,13 +135,9 @@ def _ratios(*values: float) -> list[str]:
 
 def main() -> None:
     studies = repeating, features, fresh, overhead, variants, scaling, mmd, combiner
-    tables = {study.__name__: study for study in studies}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tables", nargs="+", choices=tables, default=list(tables))
     parser.add_argument("--pairs", nargs="+", choices=PAIRS, default=list(PAIRS))
-    args = parser.parse_args()
-    for name in args.tables:
-        print_table(tables[name], args.pairs)
+    tables.run(parser, studies, lambda args: args.pairs)
 
 
 if __name__ == "__main__":

@@ -4,19 +4,18 @@ Prints Markdown tables, a row as each run ends. Every network is kept under --ou
 to go on. Processes that are given different tables can run side by side once the teacher is there.
 """
 
-import argparse
 import functools
 import re
 import statistics
 from collections.abc import Callable
-from pathlib import Path
 
 import keras
 import numpy as np
+import tables
 from cifar_runs import BATCH, SETTINGS, Runs, accuracy
 from methods import ON_FEATURES, ON_LOGITS, Method, with_soft_targets
 from resnet import FLOWS
-from tables import Table, print_table
+from tables import Table
 
 import keras_kd as kd
 
@@ -117,7 +116,11 @@ def fsp_claims(runs: Runs) -> Table:
             runs.fit(claim, student, max(epochs - first, 1), data)
 
         name = f"{claim}, alone"
-        alone = accuracy(runs.model(name, lambda x: runs.fit(name, x, epochs, data)), test)
+        if epochs == setting.epochs and data is train:
+            baseline = trained(runs, "Student alone", seed=0)
+        else:
+            baseline = runs.model(name, lambda student: runs.fit(name, student, epochs, data))
+        alone = accuracy(baseline, test)
         ours = accuracy(runs.model(claim, two_stages), test)
         return [f"{alone:.1f}", f"{ours:.1f}", f"{ours - alone:+.1f}", f"{runs.seconds(claim):.0f}"]
 
@@ -129,8 +132,8 @@ def fsp_claims(runs: Runs) -> Table:
         yield [claim, f"{accuracy(model, test):.1f}", *row(claim, model, epochs, train, test)]
 
     def train_on_first_half(network: keras.Model) -> None:
-        epochs = max(setting.teacher_epochs // 3, 1)
-        runs.fit("half teacher", network, epochs, _rows(train, train[1] < 50), all_views=True)
+        half = _rows(train, train[1] < 50)
+        runs.fit("half teacher", network, setting.epochs, half, all_views=True)
 
     model = runs.model("half teacher", train_on_first_half, setting.teacher)
     few, claim = _rows(train, np.flatnonzero(train[1] >= 50)[:1500]), "Transfer to 50 other classes"
@@ -186,21 +189,14 @@ def _row(runs: Runs, name: str, method: Method) -> list[str]:
 def main() -> None:
     of_features = feature_losses, mmd_and_soft_targets, auto_weights, fsp_claims
     studies = teacher, defaults, comparison, logit_losses, *of_features
-    tables = {study.__name__: study for study in studies}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tables", nargs="+", choices=tables, default=list(tables))
+    parser = tables.training_parser(__doc__, "runs/students")
     parser.add_argument(
         "--setting",
         choices=SETTINGS,
         default="short",
         help="'published' is ResNet-32x4 into ResNet-8x4 for 240 epochs, and needs a GPU",
     )
-    parser.add_argument("--out", type=Path, default=Path("runs/students"))
-    parser.add_argument("--data-dir", help="the TFDS folder (default: $TFDS_DATA_DIR)")
-    args = parser.parse_args()
-    runs = Runs(SETTINGS[args.setting], args.out / args.setting, args.data_dir)
-    for name in args.tables:
-        print_table(tables[name], runs)
+    tables.run(parser, studies, lambda x: Runs(SETTINGS[x.setting], x.out / x.setting, x.data_dir))
 
 
 if __name__ == "__main__":
