@@ -25,6 +25,12 @@ def integers(high, *shape, seed=0):
     return np.random.default_rng(seed).integers(high, size=shape)
 
 
+def texts():
+    return tf.constant(
+        [" ".join(["a", "bb", "c"][: 1 + i % 3] + ["d"] * (i // 3)) for i in range(20)]
+    )
+
+
 def seeded(model, seed):
     """Gives `model` weights that depend on `seed` alone, with no bias left at zero."""
     rng = np.random.default_rng(seed)
@@ -55,6 +61,12 @@ def cnn(seed, width=4, norm=None):
         layers.Dense(CLASSES, name="head"),
         seed=seed,
     )
+
+
+def text_model(seed, length, vocabulary=("a", "bb", "c", "d")):
+    vectorize = layers.TextVectorization(vocabulary=vocabulary, output_sequence_length=length)
+    stack = [layers.Embedding(6, 4), layers.GlobalAveragePooling1D(), layers.Dense(CLASSES)]
+    return chain((), vectorize, *stack, seed=seed, dtype="string")
 
 
 def mixed_losses():
@@ -96,8 +108,28 @@ def fit(model, *data, **kwargs):
     return model.fit(*data, **{"verbose": 0, "shuffle": False, **kwargs}).history
 
 
+def trained(teacher, student, data, losses=None, epochs=3, callbacks=None, **kwargs):
+    distiller = compiled(teacher, student, losses, **kwargs)
+    fit(distiller, data, epochs=epochs, callbacks=callbacks)
+    return distiller
+
+
 def feature(model, name, x):
     return keras.Model(model.inputs[0], model.get_layer(name).output)(x).numpy()
+
+
+def features(shapes, seed):
+    if isinstance(shapes, list):
+        return tuple(features(shape, seed + i) for i, shape in enumerate(shapes))
+    return tf.constant(normal(3, *shapes, seed=seed))
+
+
+def value_and_gradients(loss, student, teacher):
+    with tf.GradientTape() as tape:
+        tape.watch(student)
+        values = loss(student, loss.summarize(teacher))
+    gradients = tape.gradient(values, keras.tree.flatten(student) + loss.trainable_weights)
+    return values, [tf.convert_to_tensor(gradient) for gradient in gradients]
 
 
 def assert_close(actual, expected, tolerance=1e-5):

@@ -1,8 +1,5 @@
 """The cache saves the teacher's work and never changes a result."""
 
-import errno
-import shutil
-
 import keras
 import numpy as np
 import pytest
@@ -13,7 +10,6 @@ from helpers import (
     chain,
     cnn,
     compiled,
-    finish,
     fit,
     from_logits,
     integers,
@@ -22,7 +18,9 @@ from helpers import (
     mlp,
     normal,
     seeded,
-    start,
+    text_model,
+    texts,
+    trained,
 )
 from keras import layers, ops
 
@@ -30,7 +28,6 @@ import keras_kd as kd
 from keras_kd.teacher.targets import TeacherTargets
 
 X, Y = normal(20, 6), integers(CLASSES, 20)
-TEXTS = tf.constant([" ".join(["a", "bb", "c"][: 1 + i % 3] + ["d"] * (i // 3)) for i in range(20)])
 
 
 def reshuffled(*arrays, batch=6):
@@ -47,12 +44,6 @@ def same_with_and_without(run):
     assert_close(cached.get_weights(), uncached.get_weights())
     assert_close(cached.history.history, uncached.history.history)
     return cached.teacher_cache
-
-
-def trained(teacher, student, data, losses=None, epochs=3, callbacks=None, **kwargs):
-    distiller = compiled(teacher, student, losses, **kwargs)
-    fit(distiller, data, epochs=epochs, callbacks=callbacks)
-    return distiller
 
 
 @pytest.fixture
@@ -88,12 +79,6 @@ def test_several_losses_are_cached_in_every_mode_for_training_and_validation(mod
     assert (cache.misses, cache.hits, cache.rows) == (26, 52, 26)
 
 
-def text_model(seed, length, vocabulary=("a", "bb", "c", "d")):
-    vectorize = layers.TextVectorization(vocabulary=vocabulary, output_sequence_length=length)
-    stack = [layers.Embedding(6, 4), layers.GlobalAveragePooling1D(), layers.Dense(CLASSES)]
-    return chain((), vectorize, *stack, seed=seed, dtype="string")
-
-
 def test_nested_and_string_inputs():
     def model(seed):
         inputs = {
@@ -106,7 +91,7 @@ def test_nested_and_string_inputs():
         )
 
     # Rows that share one input and differ in the other must not be confused.
-    x = {"row": X[np.arange(20) % 2], "text": tf.gather(TEXTS, np.arange(20) // 2)}
+    x = {"row": X[np.arange(20) % 2], "text": tf.gather(texts(), np.arange(20) // 2)}
     cache = same_with_and_without(
         lambda c: trained(model(1), model(2), reshuffled(x), teacher_cache=c)
     )
@@ -222,7 +207,7 @@ def test_it_steps_aside_for_a_teacher_that_is_no_function_of_the_row(teacher, re
 def test_it_steps_aside_where_text_is_padded_to_the_longest_of_the_batch():
     def run(cache):
         return trained(
-            text_model(1, None), text_model(2, 9), reshuffled(TEXTS), teacher_cache=cache
+            text_model(1, None), text_model(2, 9), reshuffled(texts()), teacher_cache=cache
         )
 
     assert "the other rows" in same_with_and_without(run).status
@@ -269,79 +254,3 @@ def test_memory_grows_with_the_rows_and_top_k_shrinks_it():
         return trained(*models, normal(rows, 6), loss, epochs=1).teacher_cache.nbytes
 
     assert size(100) == 10 * size(10) > 300 * size(10, top_k=8)
-
-
-class TestFolder:
-    @pytest.fixture(autouse=True)
-    def first_run(self, tmp_path):
-        self.folder = tmp_path / "cache"
-        self.expected = self.run().get_weights()
-        (self.file,) = self.folder.glob("v1/*/*.npz")
-
-    def run(self, teacher=None, batch=6):
-        data = tf.data.Dataset.from_tensor_slices(X).batch(batch)
-        return trained(teacher or mlp(1), mlp(2), data, epochs=1, teacher_cache=self.folder)
-
-    def test_a_later_run_reuses_it(self):
-        distiller = self.run()
-        assert distiller.teacher_cache.misses == 0
-        assert_close(distiller.get_weights(), self.expected)
-        assert self.run(batch=7).teacher_cache.misses == 0
-
-    def test_two_other_processes_use_it_at_once(self):
-        script = (
-            "from helpers import *; import sys; keras.layers.Dense(1);"
-            "d = compiled(mlp(1), mlp(2), teacher_cache=sys.argv[1]);"
-            "fit(d, normal(30, 6)); print('hits', d.teacher_cache.hits)"
-        )
-        for process in [start("-c", script, self.folder) for _ in "ab"]:
-            assert finish(process).split("hits ")[-1].strip() in ("20", "30")
-        distiller = trained(mlp(1), mlp(2), normal(30, 6), teacher_cache=self.folder)
-        assert distiller.teacher_cache.misses == 0
-
-    @pytest.mark.parametrize("other", [lambda: mlp(3), lambda: mlp(1, activation="tanh")])
-    def test_another_teacher_gets_nothing_from_it(self, other):
-        assert self.run(other()).teacher_cache.hits == 0
-        assert self.run().teacher_cache.misses == 0
-
-    def test_another_vocabulary_is_another_teacher(self):
-        def hits(vocabulary):
-            models = text_model(1, 9, vocabulary), text_model(2, 9)
-            distiller = trained(*models, TEXTS, epochs=1, teacher_cache=self.folder)
-            return distiller.teacher_cache.hits
-
-        assert [hits(list(words)) for words in ("abcd", "dcba", "abcd")] == [0, 0, 20]
-
-    @pytest.mark.parametrize("damage", ["cut short", "one bit", "another teacher's"])
-    def test_a_damaged_file_is_skipped(self, damage):
-        content = bytearray(self.file.read_bytes())
-        content[len(content) // 2] ^= 1
-        self.file.write_bytes(content[:200] if damage == "cut short" else content)
-        if damage == "another teacher's":
-            self.run(mlp(3))
-            (foreign,) = set(self.folder.glob("v1/*/*.npz")) - {self.file}
-            shutil.copy(foreign, self.file)
-        with pytest.warns(UserWarning, match="damaged cache file"):
-            distiller = self.run()
-        assert distiller.teacher_cache.hits == 0
-        assert_close(distiller.get_weights(), self.expected)
-
-    @pytest.mark.filterwarnings("error:Skipping the damaged")
-    def test_what_a_kill_left_is_ignored(self):
-        self.file.with_name("killed.partial").write_bytes(self.file.read_bytes()[:200])
-        assert self.run().teacher_cache.misses == 0
-
-    def test_a_full_disk_loses_nothing(self, monkeypatch):
-        def no_space(file, **_):
-            file.write(b"PK")
-            raise OSError(errno.ENOSPC, "No space left on device")
-
-        monkeypatch.setattr(np, "savez", no_space)
-        with pytest.warns(UserWarning, match="No space left"):
-            distiller = trained(mlp(1), mlp(2), normal(30, 6), teacher_cache=self.folder)
-        assert distiller.teacher_cache.misses == 10
-        assert list(self.file.parent.iterdir()) == [self.file]
-
-    def test_a_file_in_place_of_the_folder_is_refused(self):
-        with pytest.raises(ValueError, match="`teacher_cache` must be a folder"):
-            trained(mlp(1), mlp(2), X, teacher_cache=self.file)
