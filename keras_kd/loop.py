@@ -11,7 +11,6 @@ from keras import tree
 
 from keras_kd import distribute
 from keras_kd.sources import as_tensors
-from keras_kd.specs import spec_of
 from keras_kd.types import Tensor, Tree
 
 
@@ -35,7 +34,7 @@ class Feeder(Protocol):
         """Called before each training step, with what `with_batch` takes for each replica."""
 
     def may_work_ahead(self, steps_done: int) -> bool:
-        """Whether it is safe, and worth it, to get the next step's targets during this one."""
+        """Whether it is safe to get the next step's batch and targets during this one."""
 
 
 class Loop:
@@ -56,11 +55,11 @@ class Loop:
         self._training, self._prepared = training, False
         mode = distribute.Mode(model.run_eagerly, model.jit_compile)
         self._step = distribute.step_function(model, functools.partial(with_batch, step), mode)
-        # Neither model's pass keeps a CPU busy, so the two gain from running side by side.
+        # A step does not keep a CPU busy, so the next one's data and targets come almost free.
         on_cpu = not tf.config.list_logical_devices("GPU")
         self._overlaps = on_cpu and not mode.eager and self._strategy.num_replicas_in_sync == 1
         self._thread = ThreadPoolExecutor(1)
-        self._last_spec: Tree = None
+        self._last_shapes: list[tf.TensorShape] = []
         self.end_pass()
 
     def end_pass(self) -> None:
@@ -70,24 +69,27 @@ class Loop:
     def __call__(self, iterator: Iterator[Tree]) -> dict[str, Tensor]:
         logs = None
         for _ in range(self._steps):
-            arguments, self._ahead = self._ahead or self._arguments(next(iterator, None)), None
+            arguments, self._ahead = self._ahead or self._arguments(iterator), None
             if not arguments:
                 break
             self._done += 1
             if self._training:
                 self._feeder.before_update(arguments)
             if self._overlaps and self._feeder.may_work_ahead(self._done) and self._warm(arguments):
-                ahead = self._thread.submit(self._arguments, next(iterator, None))
-                logs = self._step(arguments)
-                self._ahead = ahead.result()
+                ahead = self._thread.submit(self._arguments, iterator)
+                try:
+                    logs = self._step(arguments)
+                finally:  # Even after an error, nothing may go on in the background.
+                    self._ahead = ahead.result()
             else:
                 logs = self._step(arguments)
         if logs is None:
             raise StopIteration
         return logs
 
-    def _arguments(self, batch: Tree) -> Sequence[Tree]:
-        """The step's argument for each local replica; none when the data has run out."""
+    def _arguments(self, iterator: Iterator[Tree]) -> Sequence[Tree]:
+        """The next step's argument for each local replica; none when the data has run out."""
+        batch = next(iterator, None)
         if batch is None:
             return []
         batches, shares = distribute.split(self._strategy, as_tensors(batch))
@@ -99,8 +101,9 @@ class Loop:
 
     def _warm(self, arguments: Sequence[Tree]) -> bool:
         """Whether the step needs no trace. Two threads must not trace a shared layer at once."""
-        last, self._last_spec = self._last_spec, [spec_of(x) for x in tree.flatten(arguments)]
-        return last == self._last_spec
+        shapes = [x.shape for x in tree.flatten(arguments) if x is not None]
+        last, self._last_shapes = self._last_shapes, shapes
+        return last == shapes
 
 
 def with_batch(step: Callable, arguments: tuple) -> dict[str, Tensor]:

@@ -162,7 +162,6 @@ class Trainer(ModelWithHooks):
         step = self.train_step if training else self.test_step
         if step.__module__ != "keras_kd.distiller":
             # A subclass's step may change the batch or the teacher, so it runs the teacher itself.
-            self._teacher_targets.busy = False
             return [None] * len(batches)
         xs = [batch[0] for batch in batches]
         targets = self._teacher_targets.fetch(xs, training, self._run.teacher_may_change)
@@ -175,8 +174,7 @@ class Trainer(ModelWithHooks):
         self._auto_weights.before_update(lambda: self._measure_gradients(arguments))
 
     def may_work_ahead(self, steps_done: int) -> bool:
-        safe = steps_done < self._run.steps and not self._run.teacher_may_change
-        return safe and self._teacher_targets.busy
+        return steps_done < self._run.steps and not self._run.teacher_may_change
 
     def _wire(self, x_spec: Tree) -> Wiring:
         student = Side(self.student, self.student_preprocessing)

@@ -102,3 +102,15 @@ def test_working_ahead_changes_nothing_and_never_crosses_an_epoch(monkeypatch):
     (ahead, two), (in_turn, one) = train(), train(on_train_batch_begin=lambda *_, **__: None)
     assert (two, one) == (2, 1)
     assert_close(ahead, in_turn, 0)
+
+
+def test_an_error_in_the_data_that_is_read_ahead_reaches_the_caller():
+    x = normal(40, 6)
+    x[30] = np.nan
+    batches = tf.data.Dataset.from_tensor_slices(x).batch(4)
+    distiller = compiled(mlp(1), mlp(2))
+    with pytest.raises(tf.errors.InvalidArgumentError, match="a bad row"):
+        fit(distiller, batches.map(lambda rows: tf.debugging.check_numerics(rows, "a bad row")))
+    assert distiller.optimizer.iterations == 7
+    fit(distiller, batches.take(5))
+    assert distiller.optimizer.iterations == 12

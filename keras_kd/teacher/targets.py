@@ -40,7 +40,6 @@ class TeacherTargets:
         self._compute = distribute.on_replicas(strategy, self._targets, mode)
         self._caching = cache.max_bytes > 0
         self._identity: Identity | None = None
-        self.busy = False  # Whether the last batch needed the teacher.
         self._verified = False
         self._wasted_fills, self._hits_at_opening = 0, -1
         self._layouts: dict[tuple, rows.Layout] = {}
@@ -58,7 +57,6 @@ class TeacherTargets:
             may_have_changed: Whether foreign code, which could change the teacher, runs between
                 steps. Otherwise the teacher is checked once in each pass over the data.
         """
-        self.busy = True
         inputs = xs if self._preprocessing is None else self._prepare(xs)
         if self._caching and self._cache.looks_at_next(training):
             try:
@@ -115,8 +113,7 @@ class TeacherTargets:
         training: bool,
     ) -> Sequence[Tree]:
         """The targets from the rows that were found, and from the teacher for the rest."""
-        self.busy = any(None in own for own in found)
-        if self.busy:
+        if any(None in own for own in found):
             missing = [[i for i, row in enumerate(own) if row is None] for own in found]
             computed = self._compute(list(map(self._subset, inputs, missing, map(len, found))))
             for replica, indices in enumerate(missing):
