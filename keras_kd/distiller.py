@@ -162,6 +162,12 @@ class Distiller(StoredModel):
         parts = self.distillation_losses, self._auto_weights.values, self._known_terms(x)
         print_fn(describe(models, *parts, self.student_loss_weight))
 
+    def moving_settings(self) -> list[float]:
+        """The present values of the schedules and "auto" weights, on which `loss` depends."""
+        settings = [getattr(loss, x) for loss in self.distillation_losses for x in loss.settings]
+        scheduled = filter(schedules.is_schedule, [self.student_loss_weight, *settings])
+        return [float(x(self.optimizer.iterations)) for x in scheduled] + self._auto_weights.values
+
     def _gradient_norms(self, data: Batch) -> dict[str, Tensor]:
         def forward() -> dict[str, Tensor]:
             batch = self.with_targets(data, training=True)

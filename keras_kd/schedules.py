@@ -35,6 +35,10 @@ def check_weight(name: str, value: Any) -> Schedulable:
     return check(name, value, "of at least 0", lambda w: w >= 0)
 
 
+def is_schedule(value: Any) -> bool:
+    return isinstance(value, LearningRateSchedule)
+
+
 def value_at(value: Schedulable, step: Tensor) -> Tensor:
     """The setting's value after `step` optimizer updates."""
     if isinstance(value, LearningRateSchedule):
