@@ -50,5 +50,18 @@ ON_FEATURES = {
 }
 
 
+def _default_with_hints(*taps: str) -> Method:
+    def make(weight: str) -> list[losses.DistillationLoss]:
+        return [losses.Blend(), *(losses.Hint(tap, tap, weight=weight) for tap in taps)]
+
+    return Method(make, "auto", alpha=0.1)
+
+
+WITH_THE_DEFAULT = {
+    "Blend and Hint on the pooled features": _default_with_hints("pooled"),
+    "Blend and Hint on the last two stages": _default_with_hints("stage2", "stage3"),
+}
+
+
 def with_soft_targets(method: Method) -> Method:
     return method._replace(make=lambda weight: [losses.SoftTarget(), *method.make(weight)])

@@ -7,13 +7,13 @@ to go on. Processes that are given different tables can run side by side once th
 import functools
 import re
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import keras
 import numpy as np
 import tables
 from cifar_runs import BATCH, SETTINGS, Runs, accuracy
-from methods import ON_FEATURES, ON_LOGITS, Method, with_soft_targets
+from methods import ON_FEATURES, ON_LOGITS, WITH_THE_DEFAULT, Method, with_soft_targets
 from resnet import FLOWS
 from tables import Table
 
@@ -71,10 +71,12 @@ def comparison(runs: Runs) -> Table:
 
 def logit_losses(runs: Runs) -> Table:
     """Losses on logits, one seed"""
-    yield ["Loss", "Validation", "Test", "Gain", "CPU seconds"]
-    for name, method in ON_LOGITS.items():
-        score = accuracy(distilled(runs, name, method), runs.splits["validation"])
-        yield [name, f"{score:.1f}", *_row(runs, name, method)]
+    return _candidates(runs, ON_LOGITS)
+
+
+def combinations(runs: Runs) -> Table:
+    """The default with hints at `weight="auto"`, one seed"""
+    return _candidates(runs, WITH_THE_DEFAULT)
 
 
 def feature_losses(runs: Runs) -> Table:
@@ -164,6 +166,14 @@ def distilled(runs: Runs, name: str, method: Method) -> keras.Model:
     return runs.model(name, train)
 
 
+def _candidates(runs: Runs, methods: Mapping[str, Method]) -> Table:
+    """With the validation data, on which the default is chosen."""
+    yield ["Loss", "Validation", "Test", "Gain", "CPU seconds"]
+    for name, method in methods.items():
+        score = accuracy(distilled(runs, name, method), runs.splits["validation"])
+        yield [name, f"{score:.1f}", *_row(runs, name, method)]
+
+
 def _rows(data: tuple, chosen: np.ndarray) -> tuple:
     return data[0][chosen], data[1][chosen]
 
@@ -187,7 +197,7 @@ def _row(runs: Runs, name: str, method: Method) -> list[str]:
 
 
 def main() -> None:
-    of_features = feature_losses, mmd_and_soft_targets, auto_weights, fsp_claims
+    of_features = feature_losses, mmd_and_soft_targets, auto_weights, combinations, fsp_claims
     studies = teacher, defaults, comparison, logit_losses, *of_features
     parser = tables.training_parser(__doc__, "runs/students")
     parser.add_argument(
