@@ -41,13 +41,14 @@ def teacher(runs: Runs) -> Table:
 
 def defaults(runs: Runs) -> Table:
     """Default settings, three seeds"""
-    yield ["Trainer", "Test accuracy", "Mean", "Gain", "CPU seconds"]
+    yield ["Trainer", "Validation", "Test accuracy", "Mean", "Gain", "CPU seconds"]
     for name in TRAINERS:
-        scores = _test_scores(runs, name)
+        validation, scores = (_scores(runs, name, split) for split in ("validation", "test"))
         seconds = statistics.median(runs.seconds(f"{name}, seed {seed}") for seed in SEEDS)
         mean = statistics.mean(scores)
         listed = ", ".join(f"{score:.1f}" for score in scores)
-        yield [name, listed, f"{mean:.1f}", _gain(runs, mean), f"{seconds:.0f}"]
+        figures = f"{statistics.mean(validation):.1f}", listed, f"{mean:.1f}", _gain(runs, mean)
+        yield [name, *figures, f"{seconds:.0f}"]
 
 
 def comparison(runs: Runs) -> Table:
@@ -178,13 +179,13 @@ def _rows(data: tuple, chosen: np.ndarray) -> tuple:
     return data[0][chosen], data[1][chosen]
 
 
-def _test_scores(runs: Runs, trainer: str) -> list[float]:
-    return [accuracy(trained(runs, trainer, seed), runs.splits["test"]) for seed in SEEDS]
+def _scores(runs: Runs, trainer: str, split: str) -> list[float]:
+    return [accuracy(trained(runs, trainer, seed), runs.splits[split]) for seed in SEEDS]
 
 
 @functools.cache
 def _baseline(runs: Runs) -> float:
-    return statistics.mean(_test_scores(runs, "Student alone"))
+    return statistics.mean(_scores(runs, "Student alone", "test"))
 
 
 def _gain(runs: Runs, score: float) -> str:
