@@ -95,7 +95,8 @@ def auto_weights(runs: Runs) -> Table:
         gains = _row(runs, name, method)[1], _row(runs, auto, method._replace(weight="auto"))[1]
         log = runs.log(auto)
         keys = [key for key in log.dtype.names if re.fullmatch(r"(?!val_).*_weight", key)]
-        chosen = ", ".join(f"{log[key][-1]:.3g}" for key in keys)
+        keys.sort(key=lambda key: key.removesuffix("_weight"))
+        chosen = ", ".join(f"{log[key][-1]:.0f}" for key in keys)
         yield [name, f"{method.weight:g}", gains[0], chosen, gains[1]]
 
 
