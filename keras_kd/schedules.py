@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
 from keras import ops
 from keras.optimizers.schedules import LearningRateSchedule
@@ -35,7 +35,7 @@ def check_weight(name: str, value: Any) -> Schedulable:
     return check(name, value, "of at least 0", lambda w: w >= 0)
 
 
-def is_schedule(value: Any) -> bool:
+def is_schedule(value: Any) -> TypeGuard[LearningRateSchedule]:
     return isinstance(value, LearningRateSchedule)
 
 
