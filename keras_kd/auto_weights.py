@@ -26,13 +26,19 @@ class AutoWeights:
 
     def __init__(self, losses: Sequence[DistillationLoss]) -> None:
         self._losses = list(losses)
-        self._auto = [index for index, loss in enumerate(losses) if is_auto(loss)]
         self._variable = keras.Variable("zeros", (len(losses),), "float32", trainable=False)
         self.assign([0.0] * len(losses), steps=0)
 
+    @property
+    def _auto(self) -> list[int]:
+        return [index for index, loss in enumerate(self._losses) if is_auto(loss)]
+
+    @property
+    def unset(self) -> list[int]:
+        return [index for index in self._auto if not self.values[index]]
+
     def assign(self, values: Sequence[float], steps: int) -> None:
         self.values, self.steps = list(values), steps
-        self.unset = [index for index in self._auto if not values[index]]
         self._variable.assign(np.array(values, "float32"))
 
     def before_update(self, measured: Callable[[], Mapping[str, Tensor]]) -> None:

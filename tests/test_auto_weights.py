@@ -80,6 +80,13 @@ def test_it_is_saved_with_the_steps_until_it_settles(tmp_path, settles_at_step_3
         assert_close(fit(twin, X, Y, epochs=3)["hint_weight"], expected)
 
 
+def test_it_can_be_chosen_after_the_distiller_was_made():
+    distiller = hinted(1.0)
+    distiller.distillation_losses[0].weight = "auto"
+    distiller.compile("sgd", from_logits())
+    assert_close(fit(distiller, X, Y)["hint_weight"], [ratio_of_gradients(mlp(2))])
+
+
 def test_a_float16_student_gets_about_the_same_weight():
     students = mlp(2), mlp(2, dtype="mixed_float16")
     assert_close(*(fit(hinted(student=x), X, Y)["hint_weight"] for x in students), 1e-2)
