@@ -30,7 +30,7 @@ ON_LOGITS = {
         _one(losses.Decoupled, 2.0, standardize=True), 9.0, warm_up=True
     ),
     "DIST": Method(_one(losses.DIST)),
-    "Blend, b = 6.3": Method(_one(losses.Blend, 4.0, 2 * 10**0.5), alpha=0.1),
+    "Blend, heavier correlation": Method(_one(losses.Blend, 4.0, 2 * 10**0.5), alpha=0.1),
     "Blend, weight 4": Method(_one(losses.Blend), 4.0, 0.1),
 }
 ON_FEATURES = {

@@ -68,7 +68,7 @@ def fresh(pairs: Sequence[str]) -> Table:
                 Arm(pair, "ours", "fresh", tapped, options={"teacher_dtype": x})
                 for x in (None, "bfloat16")
             ]
-            peer, *timings = race([Arm(pair, "peer", "fresh", tapped), *ours], 4)
+            peer, *timings = race([Arm(pair, "peer", "fresh", tapped), *ours], 8)
             row += [peer.step_ms / timing.step_ms for timing in timings]
         rows.append(row)
         yield [pair, *_ratios(*row)]
@@ -80,8 +80,10 @@ def overhead(_: Sequence[str]) -> Table:
     yield ["Pair", "Time with it / without", "MiB held at the end"]
     for pair in "mlp-30", "resnet-56-8":
         arms = [Arm(pair, "ours", "fresh", options={"teacher_cache": x}) for x in ("auto", False)]
-        on, off = race(arms, 10)
-        yield [pair, *_ratios(on.step_ms / off.step_ms), f"{on.cache_mib:.1f}"]
+        # Two processes with one job can differ by more than this cost, so each job gets two.
+        timings = race(arms * 2, 15)
+        on, off = (sum(x.step_ms for x in timings[start::2]) for start in (0, 1))
+        yield [pair, *_ratios(on / off), f"{timings[0].cache_mib:.1f}"]
 
 
 def variants(_: Sequence[str]) -> Table:

@@ -113,36 +113,42 @@ def fsp_claims(runs: Runs) -> Table:
     yield ["Claim", "Teacher", "Student alone", "FSP", "Gain", "CPU seconds"]
     setting, train, test = runs.setting, runs.splits["train"], runs.splits["test"]
 
-    def row(claim: str, teacher: keras.Model, epochs: int, data: tuple, test: tuple) -> list[str]:
+    def alone(claim: str, epochs: int, data: tuple) -> keras.Model:
+        name = f"{claim}, alone"
+        return runs.model(name, lambda student: runs.fit(name, student, epochs, data))
+
+    def with_fsp(claim: str, teacher: keras.Model, epochs: int, data: tuple) -> keras.Model:
         def two_stages(student: keras.Model) -> None:
             flows, first = [kd.losses.FSP(x, x, weight=50.0) for x in FLOWS], max(epochs // 4, 1)
             runs.fit(claim, kd.Distiller(teacher, student, flows), first, data, labels=False)
             runs.fit(claim, student, max(epochs - first, 1), data)
 
-        name = f"{claim}, alone"
-        if epochs == setting.epochs and data is train:
-            baseline = trained(runs, "Student alone", seed=0)
-        else:
-            baseline = runs.model(name, lambda student: runs.fit(name, student, epochs, data))
-        alone = accuracy(baseline, test)
-        ours = accuracy(runs.model(claim, two_stages), test)
-        return [f"{alone:.1f}", f"{ours:.1f}", f"{ours - alone:+.1f}", f"{runs.seconds(claim):.0f}"]
+        return runs.model(claim, two_stages)
 
-    same_size = trained(runs, "Student alone", seed=1)
-    for claim, model, epochs in [
-        ("A smaller network", runs.teacher(), setting.epochs),
-        ("The same network in a third of the steps", same_size, max(setting.epochs // 3, 1)),
-    ]:
-        yield [claim, f"{accuracy(model, test):.1f}", *row(claim, model, epochs, train, test)]
+    def row(claim: str, teacher: float, students: list[keras.Model], test: tuple) -> list[str]:
+        before, after = (accuracy(student, test) for student in students)
+        scores = (f"{score:.1f}" for score in (teacher, before, after))
+        return [claim, *scores, f"{after - before:+.1f}", f"{runs.seconds(claim):.0f}"]
+
+    claim, teacher, epochs = "A smaller network", runs.teacher(), setting.epochs
+    students = [trained(runs, "Student alone", seed=0), with_fsp(claim, teacher, epochs, train)]
+    yield row(claim, accuracy(teacher, test), students, test)
+
+    claim, epochs = "The same network in a third of the steps", max(setting.epochs // 3, 1)
+    teacher = trained(runs, "Student alone", seed=1)
+    students = [alone(claim, epochs, train), with_fsp(claim, teacher, epochs, train)]
+    yield row(claim, accuracy(teacher, test), students, test)
 
     def train_on_first_half(network: keras.Model) -> None:
         half = _rows(train, train[1] < 50)
         runs.fit("half teacher", network, setting.epochs, half, all_views=True)
 
-    model = runs.model("half teacher", train_on_first_half, setting.teacher)
-    few, claim = _rows(train, np.flatnonzero(train[1] >= 50)[:1500]), "Transfer to 50 other classes"
-    score = f"{accuracy(model, _rows(test, test[1] < 50)):.1f}"
-    yield [claim, score, *row(claim, model, 5 * setting.epochs, few, _rows(test, test[1] >= 50))]
+    claim, epochs = "Transfer to 50 other classes", 5 * setting.epochs
+    teacher = runs.model("half teacher", train_on_first_half, setting.teacher)
+    few = _rows(train, np.flatnonzero(train[1] >= 50)[:1500])
+    students = [alone(claim, epochs, few), with_fsp(claim, teacher, epochs, few)]
+    known, new = _rows(test, test[1] < 50), _rows(test, test[1] >= 50)
+    yield row(claim, accuracy(teacher, known), students, new)
 
 
 def trained(runs: Runs, trainer: str, seed: int) -> keras.Model:

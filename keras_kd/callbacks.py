@@ -17,8 +17,7 @@ class StudentCheckpoint(keras.callbacks.ModelCheckpoint):
         filepath: Ends in `.keras`, or in `.weights.h5` with `save_weights_only=True`. It may hold
             fields such as `{epoch}`.
         monitor: The log that decides which student is the best. By default `val_loss`, or `loss`
-            where there is no validation data. These two compare only while no schedule or "auto"
-            weight changes; after a change, the best is sought anew.
+            where there is no validation data.
         save_best_only: Keep the best student. With `False`, keep the latest.
         **kwargs: As for `keras.callbacks.ModelCheckpoint`.
     """
@@ -35,17 +34,11 @@ class StudentCheckpoint(keras.callbacks.ModelCheckpoint):
     ) -> None:
         super().__init__(filepath, monitor or "val_loss", save_best_only=save_best_only, **kwargs)
         self._may_use_training_loss = monitor is None
-        self._last_formula: Any = None
 
     def set_model(self, model: keras.Model) -> None:
         if not hasattr(model, "student"):
             raise TypeError(f"`StudentCheckpoint` needs a `kd.Distiller`. Received: {model}")
-        self._moving_settings = model.moving_settings
         super().set_model(_SavesStudent(model))
-
-    def on_epoch_begin(self, epoch: int, logs: dict | None = None) -> None:
-        self._settings_at_begin = self._moving_settings()
-        super().on_epoch_begin(epoch, logs)
 
     def on_epoch_end(self, epoch: int, logs: dict | None = None) -> None:
         if self._may_use_training_loss:
@@ -55,16 +48,7 @@ class StudentCheckpoint(keras.callbacks.ModelCheckpoint):
             if monitor != self.monitor and self.monitor == "loss":
                 self.best = None  # The first validation; training losses do not compare with it.
             self.monitor = monitor
-        if self.monitor in ("loss", "val_loss") and self.monitor in (logs or {}):
-            self._forget_best_of_another_formula()
         super().on_epoch_end(epoch, logs)
-
-    def _forget_best_of_another_formula(self) -> None:
-        """A weight that warms up raises the loss, so the first student would stay the best."""
-        formula = self._moving_settings(), self.monitor == "loss" and self._settings_at_begin
-        if self._last_formula not in (None, formula):
-            self.best = None
-        self._last_formula = formula
 
 
 class _SavesStudent:

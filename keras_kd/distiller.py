@@ -12,6 +12,7 @@ from keras.utils import unpack_x_y_sample_weight
 from keras_kd import arguments, distribute, schedules
 from keras_kd.auto_weights import AutoWeights
 from keras_kd.checks import check_choice
+from keras_kd.formulas import FormulaWatch
 from keras_kd.freezing import unchanged
 from keras_kd.interception import all_layers
 from keras_kd.loop import Batch
@@ -90,6 +91,7 @@ class Distiller(StoredModel):
         self.student_preprocessing = student_preprocessing
         self.distillation_losses = arguments.named_losses(distillation_losses, teacher)
         self._auto_weights = AutoWeights(self.distillation_losses)
+        self._formula_watch = FormulaWatch(self._auto_weights)
         self.student_loss_weight = schedules.check(
             "student_loss_weight", student_loss_weight, "from 0 to 1", lambda a: 0 <= a <= 1
         )
@@ -161,12 +163,6 @@ class Distiller(StoredModel):
         models = {"teacher": self.teacher, "student": self.student}
         parts = self.distillation_losses, self._auto_weights.values, self._known_terms(x)
         print_fn(describe(models, *parts, self.student_loss_weight))
-
-    def moving_settings(self) -> list[float]:
-        """The present values of the schedules and "auto" weights, on which `loss` depends."""
-        settings = [getattr(loss, x) for loss in self.distillation_losses for x in loss.settings]
-        scheduled = filter(schedules.is_schedule, [self.student_loss_weight, *settings])
-        return [float(x(self.optimizer.iterations)) for x in scheduled] + self._auto_weights.values
 
     def _gradient_norms(self, data: Batch) -> dict[str, Tensor]:
         def forward() -> dict[str, Tensor]:

@@ -9,8 +9,8 @@ from keras import losses
 
 from keras_kd import distribute, weighting
 from keras_kd.heads import Head
-from keras_kd.internals import LabelMatch, mask_of, variant
-from keras_kd.reader import Port
+from keras_kd.internals import LabelMatch, attach_mask, mask_of, variant
+from keras_kd.reader import Port, Readings
 from keras_kd.types import Tensor
 from keras_kd.weighting import Sum
 
@@ -37,7 +37,7 @@ class LabelLoss(NamedTuple):
     name: str
     loss: keras.Loss
     weight: float
-    output_index: int | None
+    output: Port | None  # `None` where the loss takes several outputs at once.
     label_index: int | None
 
     @property
@@ -57,15 +57,27 @@ class LabelLoss(NamedTuple):
     def _config(self) -> dict:
         return self.loss.get_config() if self.task else {}
 
-    def check(self, output: Port) -> None:
+    def is_on(self, port: Port) -> bool:
+        return self.output is not None and self.output.output_index == port.output_index
+
+    def check(self) -> None:
         """Raises if the loss would read logits as probabilities."""
         expects_probabilities = self.task in ("softmax", "sigmoid") and not self.from_logits
-        if expects_probabilities and output.head is Head.LINEAR:
+        if expects_probabilities and self.output and self.output.head is Head.LINEAR:
             raise ValueError(
                 f"The compiled loss '{self.loss.name}' expects probabilities, but the student's "
-                f"output '{output.name}' gives logits. Pass a loss with `from_logits=True`, such "
-                "as `keras.losses.SparseCategoricalCrossentropy(from_logits=True)`."
+                f"output '{self.output.name}' gives logits. Pass a loss with `from_logits=True`, "
+                "such as `keras.losses.SparseCategoricalCrossentropy(from_logits=True)`."
             )
+
+    def with_logits(self, match: LabelMatch, readings: Readings) -> LabelMatch:
+        """Undoes the output's head if the loss expects logits. Keras loses them at any cast."""
+        if not (self.from_logits and self.output and self.output.head.value == self.task):
+            return match
+        reading = readings[self.output.key]
+        logits = self.output.raw_logits(reading)
+        attach_mask(logits, reading.mask)
+        return match._replace(y_pred=logits)
 
 
 def compiled_task(model: keras.Model) -> str | None:
@@ -80,9 +92,8 @@ def classes_at(
 ) -> Tensor | None:
     """The class number at each position of an output, where its labels give one."""
     for label, match in zip(label_losses, matches, strict=True):
-        own = port.output_index is not None and label.output_index == port.output_index
         y, axis = match.y_true, port.channel_axis
-        if not (own and label.task in ("softmax", None) and isinstance(y, tf.Tensor)):
+        if not (label.is_on(port) and label.task in ("softmax", None) and isinstance(y, tf.Tensor)):
             continue
         if y.shape.rank == len(port.shape) and axis is not None and y.dtype.is_numeric:
             y = tf.squeeze(y, axis) if y.shape[axis] == 1 else tf.argmax(y, axis)

@@ -66,7 +66,10 @@ class Objective:
         """Logs this replica's rows. Returns its parts of the global batch's loss, as a vector."""
         share = 1.0 if share is None else share
         alpha = schedules.value_at(self.alpha, step)
-        entries = [(alpha * match.weight, labels.evaluate(match, share)) for match in matches]
+        entries = [
+            (alpha * match.weight, labels.evaluate(label.with_logits(match, readings), share))
+            for label, match in zip(self._label_losses, matches, strict=True)
+        ]
         for term, target in zip(self.terms, targets["terms"], strict=True):
             weights = _weights_for(term.ports[-1], sample_weight)
             classes = labels.classes_at(term.ports[-1], self._label_losses, matches)

@@ -76,7 +76,7 @@ class Plan:
     ) -> None:
         x, y, sample_weight = batch
         self.wiring, self.student = wiring, wiring.student
-        label_losses = _label_losses(match_labels, y, wiring.student.output_specs, sample_weight)
+        label_losses = _label_losses(match_labels, y, wiring.student, sample_weight)
         if not (label_losses or wiring.terms):
             raise ValueError("With no teacher, `compile()` needs a `loss`.")
         self._label_losses = label_losses
@@ -92,8 +92,7 @@ class Plan:
 
         self._settle_heads(x, used, features_only)
         for label in label_losses:
-            if label.output_index is not None:
-                label.check(wiring.student.ports[label.output_index])
+            label.check()
         for term in filter(_scores_classes, wiring.terms):
             if len(term.ports) == 2:
                 settle_task(term, self._label_loss(term.ports[1]))
@@ -114,8 +113,7 @@ class Plan:
         return [weight for weight in weights if id(weight) not in self._idle]
 
     def _label_loss(self, port: Port) -> LabelLoss | None:
-        matching = [x for x in self._label_losses if x.output_index == port.output_index]
-        return matching[0] if matching and port.output_index is not None else None
+        return next((label for label in self._label_losses if label.is_on(port)), None)
 
     def _label_index(self, port: Port, y: Tree) -> int | None:
         """Where the labels for `port` are in the flattened `y`, if it has them."""
@@ -176,7 +174,7 @@ def _trace(reader: Reader, forward: Callable, x_spec: Tree) -> Tree:
 
 
 def _label_losses(
-    match_labels: Callable, y: Tree, output_specs: Tree, sample_weight: Tree
+    match_labels: Callable, y: Tree, student: Reader, sample_weight: Tree
 ) -> list[LabelLoss]:
     found: list[LabelLoss] = []
 
@@ -184,8 +182,11 @@ def _label_losses(
         found.clear()  # A trace that creates variables runs twice.
         outputs, labels = ({id(x): i for i, x in enumerate(tree.flatten(t))} for t in (y_pred, y))
         for match in match_labels(y, y_pred, sample_weight):
-            indices = outputs.get(id(match.y_pred)), labels.get(id(match.y_true))
-            found.append(LabelLoss(match.name, match.loss, match.weight, *indices))
+            output = student.ports.get(outputs.get(id(match.y_pred), -1))
+            label_index = labels.get(id(match.y_true))
+            found.append(LabelLoss(match.name, match.loss, match.weight, output, label_index))
 
-    tf.function(probe, autograph=False).get_concrete_function(y, output_specs, sample_weight)
+    tf.function(probe, autograph=False).get_concrete_function(
+        y, student.output_specs, sample_weight
+    )
     return found

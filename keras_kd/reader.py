@@ -56,11 +56,20 @@ class Port:
 
     def logits(self, reading: Reading) -> Tensor:
         """`feature`, with a softmax or sigmoid head undone."""
+        return self._channels_last(self.raw_logits(reading))
+
+    def raw_logits(self, reading: Reading) -> Tensor:
+        """`logits`, with the axes as the model has them."""
         if self.head not in (Head.SOFTMAX, Head.SIGMOID):
-            return self.feature(reading)
+            return ops.cast(reading.values, "float32")
         if reading.logits is None:
-            return heads.invert(self.feature(reading), self.head)
-        return self._channels_last(ops.cast(reading.logits, "float32"))
+            return heads.invert(ops.cast(reading.values, "float32"), self.head)
+        return ops.cast(reading.logits, "float32")
+
+    def expect_sigmoid(self) -> None:
+        """The task has independent labels, so values within [0, 1] are a sigmoid's."""
+        if self.head is Head.UNIT_RANGE:
+            self.head = Head.SIGMOID
 
     def _channels_last(self, feature: Tensor) -> Tensor:
         if self.channel_axis is None:

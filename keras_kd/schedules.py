@@ -15,7 +15,7 @@ Schedulable: TypeAlias = float | LearningRateSchedule
 
 def check(name: str, value: Any, allowed: str, accepts: Callable[[float], bool]) -> Schedulable:
     """Returns `value` as a float or a schedule, or raises an error that names the argument."""
-    if isinstance(value, LearningRateSchedule):
+    if is_schedule(value):
         number = float(value(0))
     else:
         number = float(value) if isinstance(value, numbers.Real) else math.nan
@@ -24,15 +24,15 @@ def check(name: str, value: Any, allowed: str, accepts: Callable[[float], bool])
             f"`{name}` must be a number {allowed}, or a Keras schedule of such numbers. "
             f"Received: {name}={value!r}"
         )
-    return value if isinstance(value, LearningRateSchedule) else number
+    return value if is_schedule(value) else number
 
 
 def check_temperature(value: Any) -> Schedulable:
     return check("temperature", value, "above 0", lambda t: t > 0)
 
 
-def check_weight(name: str, value: Any) -> Schedulable:
-    return check(name, value, "of at least 0", lambda w: w >= 0)
+def check_weight(name: str, value: Any, allowed: str = "of at least 0") -> Schedulable:
+    return check(name, value, allowed, lambda w: w >= 0)
 
 
 def is_schedule(value: Any) -> TypeGuard[LearningRateSchedule]:
@@ -41,6 +41,4 @@ def is_schedule(value: Any) -> TypeGuard[LearningRateSchedule]:
 
 def value_at(value: Schedulable, step: Tensor) -> Tensor:
     """The setting's value after `step` optimizer updates."""
-    if isinstance(value, LearningRateSchedule):
-        return ops.cast(value(step), "float32")
-    return value
+    return ops.cast(value(step), "float32") if is_schedule(value) else value

@@ -1,9 +1,10 @@
 """What the Distiller needs to know about the user's callbacks, and to tell them."""
 
+import copy
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from keras import tree
+from keras import Model, tree
 from keras.callbacks import Callback, CallbackList
 
 _BATCH_HOOKS = [f"on_{x}batch_{y}" for x in ("", "train_", "test_") for y in ("begin", "end")]
@@ -13,6 +14,16 @@ def listed(callbacks: Any) -> list[Callback]:
     if isinstance(callbacks, CallbackList):
         return callbacks.callbacks
     return tree.flatten(callbacks) if callbacks else []
+
+
+def in_place_of(given: Any, callbacks: list[Callback], model: Model) -> Any:
+    """`callbacks` in the form of `given`. Keras takes a `CallbackList` as it is, unprepared."""
+    if not isinstance(given, CallbackList):
+        return callbacks
+    twin = copy.copy(given)
+    twin.callbacks = callbacks
+    twin.set_model(model)
+    return twin
 
 
 def any_run_between_steps(callbacks: Sequence[Callback]) -> bool:

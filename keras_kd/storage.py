@@ -105,7 +105,7 @@ class StoredModel(Trainer):
             self.build_optimizer()
         for state, value in zip(self._random_states(), notes["random_states"], strict=True):
             state.assign(value)
-        self._auto_weights.assign(notes["auto_weights"], notes.get("auto_steps", 0))
+        self._auto_weights.assign(notes["auto_weights"], notes["auto_steps"])
 
     def _weight_shapes(self) -> dict[str, list[list[int]]]:
         models = {"teacher": self.teacher, "student": self.student}

@@ -28,10 +28,9 @@ def settle_task(term: Term, label_loss: LabelLoss | None) -> None:
             'class probabilities. Make it with `kd.Ensemble(members, task="regression")`.'
         )
     if term.head == "sigmoid":
-        for port in teacher, student:
-            gives_logits = port is student and label_loss and label_loss.from_logits
-            if port.head is Head.UNIT_RANGE and not gives_logits:
-                port.head = Head.SIGMOID
+        teacher.expect_sigmoid()
+        if not (label_loss and label_loss.from_logits):
+            student.expect_sigmoid()
     if term.head == "softmax":
         _share_class_axis(teacher, student, label_loss.axis if label_loss else -1)
 

@@ -49,7 +49,7 @@ class Term:
         padded = any(port.masked or len(port.shape) == 3 for port in self.ports)
         pools = len(values.shape) < max(len(port.shape) for port in self.ports) - 1
         # Nor does it know the step, and so the temperature at which to mix an ensemble.
-        scheduled = self._votes is not None and callable(self.loss.temperature)
+        scheduled = self._votes is not None and schedules.is_schedule(self.loss.temperature)
         self.summarizes_late = (padded and pools) or scheduled
 
     @property

@@ -11,7 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 from keras import tree
-from keras.callbacks import Callback, CallbackList, History
+from keras.callbacks import Callback, History
 from keras.utils import unpack_x_y_sample_weight
 
 from keras_kd import arguments, distribute, stock_callbacks, taps
@@ -68,12 +68,12 @@ class Trainer(ModelWithHooks):
             x, y, weights = validation
             call.arguments["validation_data"] = x, self._labels_for(y, weights), weights
         call.arguments["y"] = self._labels_for(*map(call.arguments.get, ("y", "sample_weight")))
-        callbacks = stock_callbacks.listed(call.arguments.get("callbacks"))
-        if not isinstance(call.arguments.get("callbacks"), CallbackList):
-            call.arguments["callbacks"] = distribute.worker_callbacks(
-                self.distribute_strategy, callbacks
-            )
+        given = call.arguments.get("callbacks")
+        callbacks = stock_callbacks.listed(given)
         stock_callbacks.set_monitor_modes(callbacks, [x.name for x in self.distillation_losses])
+        watch = self._formula_watch.callback(self, callbacks)
+        own = distribute.worker_callbacks(self.distribute_strategy, callbacks)
+        call.arguments["callbacks"] = stock_callbacks.in_place_of(given, [watch, *own], self)
         self.teacher_cache.wake()
         with self._running(callbacks, call.arguments.get("steps_per_epoch")):
             return super().fit(*call.args, **call.kwargs)

@@ -55,6 +55,28 @@ def test_a_softmax_changes_no_term_and_no_update(head):
     assert_close((history, weights), train(dict))
 
 
+@pytest.mark.parametrize(
+    ("head", "loss", "y"),
+    [
+        *(pytest.param(head, from_logits(), Y, id=name) for name, head in SOFTMAXES.items()),
+        pytest.param(
+            lambda: {"activation": "sigmoid", "after": [layers.Flatten(dtype="float64")]},
+            keras.losses.BinaryCrossentropy(from_logits=True),
+            integers(2, 12, CLASSES),
+            id="sigmoid",
+        ),
+    ],
+)
+def test_a_label_loss_on_logits_gets_logits(head, loss, y):
+    def train(head):
+        distiller = compiled(mlp(1), mlp(2, **head()), loss=loss)
+        return fit(distiller, X, y), distiller.get_weights()
+
+    history, weights = train(head)
+    assert_close(history["student_loss"], [loss(y, mlp(2)(X))])
+    assert_close((history, weights), train(dict))
+
+
 @pytest.mark.parametrize("loss", [kd.losses.SoftTarget, kd.losses.LogitMatching, kd.losses.Hint])
 def test_a_student_equal_to_its_softmax_teacher_has_no_loss(loss):
     logs = logs_of(compiled(mlp(1, activation="softmax"), mlp(1), loss()), X)

@@ -183,24 +183,6 @@ def test_the_student_checkpoint_keeps_the_best_or_the_latest(tmp_path, save_best
     assert_close(saved.get_weights(), students[len(validation) // 2 if save_best_only else -1], 0)
 
 
-@pytest.mark.parametrize("validation", [{}, {"validation_data": (X,)}], ids=["loss", "val_loss"])
-def test_the_best_student_is_not_the_one_from_before_a_warm_up(tmp_path, validation):
-    warm_up = keras.optimizers.schedules.PolynomialDecay(0.0, 2, end_learning_rate=1.0)
-    distiller, students = compiled(mlp(1), mlp(2), kd.losses.SoftTarget(weight=warm_up)), []
-    callbacks = [
-        # The student learns for four epochs, and then unlearns.
-        keras.callbacks.LearningRateScheduler(lambda epoch: 0.01 if epoch < 4 else -0.01),
-        keras.callbacks.LambdaCallback(
-            on_epoch_end=lambda *_: students.append(distiller.student.get_weights())
-        ),
-        kd.callbacks.StudentCheckpoint(tmp_path / "s.keras"),
-    ]
-    fit(distiller, X, batch_size=len(X), epochs=7, callbacks=callbacks, **validation)
-    # A training loss is taken before its step, so it trails by one epoch.
-    best = students[3 if validation else 4]
-    assert_close(keras.saving.load_model(tmp_path / "s.keras").get_weights(), best, 0)
-
-
 KILLED_WHILE_WRITING = """
 import os, signal, sys
 from helpers import *

@@ -58,7 +58,7 @@ class DistillationLoss(keras.layers.Layer):
         self.teacher_layer = _check_taps("teacher_layer", teacher_layer)
         self.student_layer = _check_taps("student_layer", student_layer)
         if not (isinstance(weight, str) and weight == "auto"):
-            weight = schedules.check("weight", weight, 'of at least 0, "auto"', lambda w: w >= 0)
+            weight = schedules.check_weight("weight", weight, allowed='of at least 0, "auto"')
         self.weight = weight
 
     def summarize(self, teacher: Tree) -> Tree:

@@ -14,7 +14,6 @@ from keras import tree
 
 from keras_kd import taps
 from keras_kd.distribute import rows_of
-from keras_kd.heads import Head
 from keras_kd.reader import Reader
 from keras_kd.specs import spec_of
 from keras_kd.types import Tensor, Tree
@@ -50,8 +49,6 @@ class Candidate:
 
     def answer(self, x: Tree, task: str) -> Answer:
         """The logits, or for regression the values."""
-        if task == "sigmoid" and self.port.head is Head.UNIT_RANGE:
-            self.port.head = Head.SIGMOID
         reading = self._read(x)[self.port.key]
         scores = (self.port.feature if task == "regression" else self.port.logits)(reading)
         mask = None if reading.mask is None else np.asarray(reading.mask)

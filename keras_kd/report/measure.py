@@ -83,6 +83,9 @@ class _Run:
         self._task = task or _task_of_labels(self._own(batch[1]), ports[0])
         # One unit is read as two classes, so that each has its own recall.
         self._binary = 1 in widths and self._task != "regression"
+        if self._binary or self._task == "sigmoid":
+            for port in ports:
+                port.expect_sigmoid()
         self._tallies = [Tally("softmax" if self._binary else self._task) for _ in models]
         self._classes = 2 if self._binary else ports[0].shape[-1] or 1
         self._class_names = class_names
@@ -92,8 +95,7 @@ class _Run:
             )
 
     def add(self, x: Tree, y: Tree, sample_weight: Tree) -> None:
-        task = "sigmoid" if self._binary else self._task
-        answers = [candidate.answer(x, task) for candidate in self._candidates]
+        answers = [candidate.answer(x, self._task) for candidate in self._candidates]
         weights: np.ndarray = np.ones(answers[0].scores.shape[:-1])
         for factor in [self._own(sample_weight), *(answer.mask for answer in answers)]:
             if factor is not None:

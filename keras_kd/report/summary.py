@@ -9,7 +9,7 @@ from keras_kd import taps
 from keras_kd.auto_weights import is_auto
 from keras_kd.losses import DistillationLoss
 from keras_kd.report.tables import Table
-from keras_kd.schedules import Schedulable
+from keras_kd.schedules import Schedulable, is_schedule
 from keras_kd.terms import Term
 from keras_kd.types import Tree
 
@@ -54,4 +54,4 @@ def _taps(wanted: Tree) -> str:
 
 
 def _setting(value: Schedulable | str) -> str:
-    return type(value).__name__ if callable(value) else str(value)
+    return type(value).__name__ if is_schedule(value) else str(value)
