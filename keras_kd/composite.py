@@ -1,11 +1,15 @@
 """The base of the models that are made of the user's models."""
 
+import copy
+from collections.abc import Iterator
 from typing import Any, Self
 
 import keras
 from keras import tree
 
 from keras_kd import taps
+from keras_kd.internals import tracked_layers
+from keras_kd.preprocessing import is_preprocessed
 from keras_kd.types import Tree
 
 
@@ -21,7 +25,7 @@ class Composite(keras.Model):
 
     def declare_inputs_of(self, inner: keras.Model) -> None:
         """Takes on the inputs that `inner` declares, if any, which builds and checks the model."""
-        if (declared := taps.declared_inputs(inner)) is not None:
+        if not is_preprocessed(inner) and (declared := taps.declared_inputs(inner)) is not None:
             inputs = tree.map_structure(
                 lambda x: keras.KerasTensor(x.shape, x.dtype, x.sparse, x.ragged), declared
             )
@@ -34,6 +38,10 @@ class Composite(keras.Model):
     def compute_mask(self, inputs: Tree, previous_mask: Tree) -> None:
         """The models inside decide what becomes of a mask."""
 
+    def save(self, *args: Any, **kwargs: Any) -> None:
+        """As `keras.Model.save`. Models inside that share a layer are stored with a copy each."""
+        keras.Model.save(separate_copy(self) if share_layers(self) else self, *args, **kwargs)
+
     def get_config(self) -> dict[str, Any]:
         arguments = keras.saving.serialize_keras_object(self.arguments())
         return arguments | {"name": self.name, "trainable": self.trainable}
@@ -41,3 +49,25 @@ class Composite(keras.Model):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
         return cls(**keras.saving.deserialize_keras_object(config))
+
+
+def share_layers(*parts: Any) -> bool:
+    """Whether two parts hold one layer. Keras would store it once, and fail to load it twice."""
+    layers = [layer for part in _taken_apart(parts) for layer in tracked_layers(part)]
+    return len(set(layers)) < len(layers)
+
+
+def separate_copy(part: Any) -> Any:
+    """A copy of a layer or model in which no two models of a `Composite` share anything."""
+    if isinstance(part, Composite):
+        arguments = tree.map_structure(separate_copy, part.arguments())
+        return type(part)(name=part.name, trainable=part.trainable, **arguments)
+    return copy.deepcopy(part) if isinstance(part, keras.Layer) else part
+
+
+def _taken_apart(parts: Tree) -> Iterator[keras.Layer]:
+    for part in tree.flatten(parts):
+        if isinstance(part, Composite):
+            yield from _taken_apart(part.arguments())
+        elif isinstance(part, keras.Layer):
+            yield part

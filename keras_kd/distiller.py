@@ -18,7 +18,7 @@ from keras_kd.interception import all_layers
 from keras_kd.loop import Batch
 from keras_kd.losses import DistillationLoss
 from keras_kd.plan import Side
-from keras_kd.reader import preprocess
+from keras_kd.preprocessing import own_preprocessor, preprocess
 from keras_kd.report.summary import describe
 from keras_kd.storage import StoredModel
 from keras_kd.teacher.cache import TeacherCache
@@ -55,6 +55,7 @@ class Distiller(StoredModel):
         distillation_losses: One loss from `kd.losses`, or a list. By default `Blend()`.
         student_loss_weight: Alpha, a number or a Keras schedule.
         teacher_preprocessing: A function or layer from the batch's `x` to the teacher's input.
+            By default a KerasHub task's own `preprocessor`, and otherwise none.
         student_preprocessing: Likewise for the student. Neither is exported.
         teacher_cache: `"auto"` remembers the teacher's answers in memory, a folder also keeps
             them for later runs, and `False` does neither. A `kd.TeacherCache` sets the limit.
@@ -88,7 +89,9 @@ class Distiller(StoredModel):
         super().__init__(name=name, dtype=policy, autocast=False, **kwargs)
         self.supports_masking = True
         self.student = student
-        self.student_preprocessing = student_preprocessing
+        # The student's own applies anyway, and Keras cannot load a layer that two parts hold.
+        own = student_preprocessing is own_preprocessor(student)
+        self.student_preprocessing = None if own else student_preprocessing
         self.distillation_losses = arguments.named_losses(distillation_losses, teacher)
         self._auto_weights = AutoWeights(self.distillation_losses)
         self._formula_watch = FormulaWatch(self._auto_weights)
@@ -116,7 +119,7 @@ class Distiller(StoredModel):
         return getattr(self.student, "output_names", None)
 
     def call(self, inputs: Tree, training: bool = False) -> Tree:
-        inputs = preprocess(self.student_preprocessing, inputs, training)
+        inputs = preprocess(self.student, self.student_preprocessing, inputs, training)
         return self.student(inputs, training=training)
 
     def train_step(self, data: Tree) -> dict[str, Tensor]:
@@ -135,7 +138,7 @@ class Distiller(StoredModel):
     def _forward(self, batch: Batch, training: bool) -> Tensor:
         """Runs the student once, updates the logs, and returns this replica's parts of the loss."""
         x, y, sample_weight = unpack_x_y_sample_weight(batch)
-        inputs = preprocess(self.student_preprocessing, x, training)
+        inputs = self.plan.student.inputs(x, training)
         with distribute.own_added_losses(self.student):
             y_pred, readings = self.plan.student.read(inputs, training)
         regularisers = self.student.losses

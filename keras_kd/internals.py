@@ -15,6 +15,11 @@ def sublayers(layer: keras.Layer) -> list[keras.Layer]:
     return layer._flatten_layers(include_self=False, recursive=False)
 
 
+def tracked_layers(layer: keras.Layer) -> list[keras.Layer]:
+    """The layer and all that is saved with it, of which a Functional model lists only its graph."""
+    return layer._flatten_layers()
+
+
 def mask_of(tensor: Tensor) -> Tensor | None:
     """The padding mask that Keras attached to a tensor. Publicly it only reaches layers."""
     return getattr(tensor, "_keras_mask", None)

@@ -17,7 +17,7 @@ from keras_kd.labels import LabelLoss
 from keras_kd.losses import DistillationLoss, LogitLoss
 from keras_kd.losses.logits import same_classes
 from keras_kd.objective import Objective
-from keras_kd.reader import Port, Reader, preprocess
+from keras_kd.reader import Port, Reader
 from keras_kd.specs import spec_of
 from keras_kd.tasks import settle_task
 from keras_kd.teacher.forward import FrozenPass
@@ -156,8 +156,8 @@ def _agreement_of(teacher: Port, student: Port, head: str | None) -> Agreement:
 def _trace(reader: Reader, forward: Callable, x_spec: Tree) -> Tree:
     """Builds the reader's model and traces it, which finds its ports. Returns its input's spec."""
     spec = x_spec
-    if reader.preprocessing is not None:
-        prepare = tf.function(lambda x: preprocess(reader.preprocessing, x, False), autograph=False)
+    if reader.preprocesses:
+        prepare = tf.function(reader.inputs, autograph=False)
         spec = spec_of(prepare.get_concrete_function(x_spec).structured_outputs)
     try:
         taps.build(reader.model, spec)

@@ -13,6 +13,7 @@ from keras_kd.heads import Head
 from keras_kd.internals import attach_mask
 from keras_kd.layout import follow_layout
 from keras_kd.mixture import Votes, votes_of
+from keras_kd.preprocessing import is_preprocessed, preprocess
 from keras_kd.rnn_masks import follow_masks
 from keras_kd.specs import spec_of
 from keras_kd.types import Shape, Tensor, Tree
@@ -91,11 +92,16 @@ class Reader:
     ) -> None:
         self.role = role
         self.model = model
-        self.preprocessing = preprocessing
+        self.preprocesses = is_preprocessed(model, preprocessing)
+        self._preprocessing = preprocessing
         self.ports: dict[str | int, Port] = {}
         self.outputs: list[Port] = []
         self.output_specs: Tree = None
         self._taps = [tap for tap in dict.fromkeys(wanted) if tap is not None]
+
+    def inputs(self, x: Tree, training: bool = False) -> Tree:
+        """What `read` takes, from the batch's `x`."""
+        return preprocess(self.model, self._preprocessing, x, training)
 
     def read(self, inputs: Tree, training: bool) -> tuple[Tree, dict[str, Reading]]:
         """Returns the outputs and the readings. The first call must be traced; it finds `ports`."""
@@ -121,8 +127,7 @@ class Reader:
         if not unknown:
             return
         with keras.StatelessScope():
-            inputs = preprocess(self.preprocessing, x, training=False)
-            _, readings = self.read(inputs, training=False)
+            _, readings = self.read(self.inputs(x), training=False)
         for port in unknown:
             port.head, axis = heads.head_from_values(readings[port.key].values)
             port.channel_axis = axis or port.channel_axis
@@ -169,13 +174,6 @@ class Reader:
 
 def masks_of(ports: Tree, readings: Readings) -> list[Tensor]:
     return [readings[port.key].mask for port in tree.flatten(ports) if port.masked]
-
-
-def preprocess(preprocessing: Callable | None, x: Tree, training: bool) -> Tree:
-    """Turns the batch's `x` into one model's input."""
-    if isinstance(preprocessing, keras.Layer):
-        return preprocessing(x, training=training)
-    return x if preprocessing is None else preprocessing(x)
 
 
 def _reading(tensor: Tensor, mask: Tensor | None) -> Reading:

@@ -46,6 +46,7 @@ class Scores(keras.Layer):
         """`call` attaches the mask of the model's output."""
 
     def call(self, inputs: Tree, training: bool = False) -> dict[str, Tensor]:
+        inputs = self._reader.inputs(inputs, training)
         if tf.executing_eagerly() and not self._reader.ports:  # Only a graph shows the head.
             trace = tf.function(lambda x: self._reader.read(x, False), autograph=False)
             trace.get_concrete_function(inputs)

@@ -1,6 +1,5 @@
 """Saving, loading and exporting a Distiller."""
 
-import copy
 import json
 import os
 from collections.abc import MutableMapping
@@ -11,8 +10,9 @@ import numpy as np
 import tensorflow as tf
 
 from keras_kd import distribute
+from keras_kd.composite import separate_copy, share_layers
 from keras_kd.files import destination
-from keras_kd.interception import all_layers
+from keras_kd.plan import Side
 from keras_kd.trainer import Trainer
 
 FORMAT_VERSION = 1
@@ -20,6 +20,8 @@ FORMAT_VERSION = 1
 
 class StoredModel(Trainer):
     """Adds to Keras's files what an exact resume needs, and writes them safely."""
+
+    _teacher: Side
 
     def export(self, filepath: str | os.PathLike, *args: Any, **kwargs: Any) -> None:
         """Exports the student alone. The arguments are those of `keras.Model.export`."""
@@ -36,15 +38,19 @@ class StoredModel(Trainer):
     ) -> None:
         """As `keras.Model.save`, with both models. A kill leaves the last good file."""
         atomic = overwrite and str(filepath).endswith(".keras")
-        teacher = self.teacher
-        if set(all_layers(self)).intersection([teacher, *all_layers(teacher)]):
-            # Keras would store a layer of both models once, and then fail to load it twice.
-            self._teacher.model = copy.deepcopy(teacher)
+        if share_layers(self.student, self.student_preprocessing, self.distillation_losses):
+            raise ValueError(
+                "Keras could not load this file: the student, its preprocessing and the losses "
+                "share a layer. Give each its own, or use `save_weights`."
+            )
+        original = self._teacher
+        if share_layers(*self._parts()):
+            self._teacher = Side(*map(separate_copy, (original.model, original.preprocessing)))
         try:
             with destination(filepath, self.distribute_strategy, atomic) as path:
                 super().save(path, overwrite, zipped, **kwargs)
         finally:
-            self._teacher.model = teacher
+            self._teacher = original
         distribute.wait_for_workers(self.distribute_strategy)
 
     def save_weights(

@@ -19,6 +19,7 @@ from keras_kd.interception import all_layers
 from keras_kd.internals import ModelWithHooks
 from keras_kd.loop import Batch, Loop, with_batch
 from keras_kd.plan import Plan, Side, Wiring
+from keras_kd.preprocessing import is_preprocessed
 from keras_kd.sources import as_tensors
 from keras_kd.specs import any_batch_like, can_build_on, spec_of
 from keras_kd.teacher.chance import ChanceCheck
@@ -113,8 +114,10 @@ class Trainer(ModelWithHooks):
         self._end_pass()
 
     def before_callbacks(self, batch_spec: Tree) -> None:
-        # `BackupAndRestore` builds the optimizer before the first batch: it must see all weights.
         x_spec = unpack_x_y_sample_weight(distribute.local_spec(batch_spec))[0]
+        if any(getattr(spec, "dtype", None) == tf.string for spec in tree.flatten(x_spec)):
+            self.jit_compile = False  # XLA has no strings, and Keras only asks the layers.
+        # `BackupAndRestore` builds the optimizer before the first batch: it must see all weights.
         models_built = taps.is_built(self.student) and taps.is_built(self.teacher)
         known = all(can_build_on(spec, not models_built) for spec in tree.flatten(x_spec))
         if self.plan is None and known and any(map(_lacks_weights, self._parts())):
@@ -184,7 +187,11 @@ class Trainer(ModelWithHooks):
         """The plan's terms, or else those for inputs like `x` or like the student's own."""
         if self.plan is not None:
             return self.plan.wiring.terms
-        if x is None and self.student_preprocessing is None and self.teacher_preprocessing is None:
+        sides = (
+            (self.student, self.student_preprocessing),
+            (self.teacher, self.teacher_preprocessing),
+        )
+        if x is None and not any(is_preprocessed(*side) for side in sides):
             x = taps.declared_inputs(self.student)
         elif x is not None:
             (x,) = as_tensors((x,))

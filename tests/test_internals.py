@@ -28,6 +28,13 @@ def test_sublayers_of_a_plain_layer():
     assert internals.sublayers(layers.TimeDistributed(inner)) == [inner]
 
 
+def test_tracked_layers_include_those_outside_a_models_graph():
+    inputs = keras.Input((2,))
+    model = keras.Model(inputs, layers.Dense(2)(inputs))
+    model.aside = layers.Rescaling(2.0)
+    assert set(internals.tracked_layers(model)) == {model, *model.layers, model.aside}
+
+
 def test_masks_are_read_and_seen_by_losses():
     embedded = layers.Embedding(3, 2, mask_zero=True)(np.array([[1, 0]]))
     assert internals.mask_of(embedded).numpy().tolist() == [[True, False]]

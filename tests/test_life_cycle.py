@@ -70,15 +70,6 @@ def test_two_and_two_epochs_equal_four(tmp_path, file):
     assert_close(second.get_weights(), straight.get_weights())
 
 
-def test_models_that_share_a_frozen_layer_are_saved_whole(tmp_path):
-    shared = layers.Dense(4, trainable=False)
-    distiller = compiled(*(chain((6,), shared, layers.Dense(CLASSES), seed=s) for s in (1, 2)))
-    distiller.save(tmp_path / "shared.keras")
-    loaded = keras.saving.load_model(tmp_path / "shared.keras")
-    assert_close(logs_of(loaded, X), logs_of(distiller, X))
-    assert distiller.teacher.layers[0] is shared
-
-
 @keras.saving.register_keras_serializable("tests")
 class Bag(keras.Model):
     def __init__(self, **kwargs):

@@ -14,6 +14,7 @@ from keras import tree
 
 from keras_kd import taps
 from keras_kd.distribute import rows_of
+from keras_kd.preprocessing import preprocess
 from keras_kd.reader import Reader
 from keras_kd.specs import spec_of
 from keras_kd.types import Tensor, Tree
@@ -35,11 +36,11 @@ class Candidate:
         self.model = model
         self._reader = Reader(f"model '{name}'", model, None, [output])
         self._read = tf.function(
-            lambda x: self._reader.read(x, training=False)[1],
+            lambda x: self._reader.read(self._reader.inputs(x), training=False)[1],
             autograph=False,
             reduce_retracing=True,
         )
-        taps.build(model, spec_of(x))
+        taps.build(model, spec_of(self._reader.inputs(x)))
         self._read.get_concrete_function(x)
         if output is None and len(self._reader.outputs) > 1:
             names = [port.name for port in self._reader.outputs]
@@ -79,6 +80,7 @@ def costs(models: Sequence[keras.Model], x: Tree) -> list[dict[str, float]]:
 class _Timer:
     def __init__(self, model: keras.Model, x: Tree) -> None:
         def outputs(x: Tree) -> list[Tensor]:
+            x = preprocess(model, None, x, training=False)
             return tf.nest.flatten(model(x, training=False), expand_composites=True)
 
         # Traced by hand, or TensorFlow would warn of retracing from the third model on.

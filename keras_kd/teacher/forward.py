@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from keras_kd.interception import all_layers, intercept
-from keras_kd.reader import Reader, Readings, preprocess
+from keras_kd.reader import Reader, Readings
 from keras_kd.teacher import rows
 from keras_kd.teacher.folding import fold_batch_norms
 from keras_kd.types import Tree
@@ -54,7 +54,7 @@ class FrozenPass:
 
         def values(fold: bool, dtype: str | None) -> Tree:
             with keras.StatelessScope():
-                inputs = rows.first(preprocess(self.reader.preprocessing, x, training=False))
+                inputs = rows.first(self.reader.inputs(x))
                 return [reading.values for reading in self._read(inputs, fold, dtype).values()]
 
         try:

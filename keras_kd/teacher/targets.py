@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 
 from keras_kd import distribute
-from keras_kd.reader import Readings, preprocess
+from keras_kd.reader import Readings
 from keras_kd.specs import any_batch_like
 from keras_kd.teacher import rows
 from keras_kd.teacher.cache import TeacherCache
@@ -35,8 +35,10 @@ class TeacherTargets:
         mode: distribute.Mode,
     ) -> None:
         self._pass, self._summarize, self._cache, self._mode = frozen_pass, summarize, cache, mode
-        self._preprocessing = frozen_pass.reader.preprocessing
-        self._prepare = distribute.on_replicas(strategy, self._inputs, mode._replace(xla=False))
+        self._reader = frozen_pass.reader
+        self._prepare = distribute.on_replicas(
+            strategy, self._reader.inputs, mode._replace(xla=False)
+        )
         self._compute = distribute.on_replicas(strategy, self._targets, mode)
         self._caching = cache.max_bytes > 0
         self._identity: Identity | None = None
@@ -46,7 +48,7 @@ class TeacherTargets:
 
     def live(self, x: Tree) -> Tree:
         """The targets for one replica, computed in the caller's own graph."""
-        return self._targets(self._inputs(x))
+        return self._targets(self._reader.inputs(x))
 
     def fetch(self, xs: Sequence[Tree], training: bool, may_have_changed: bool) -> Sequence[Tree]:
         """The targets for each local replica's `x`.
@@ -57,7 +59,7 @@ class TeacherTargets:
             may_have_changed: Whether foreign code, which could change the teacher, runs between
                 steps. Otherwise the teacher is checked once in each pass over the data.
         """
-        inputs = xs if self._preprocessing is None else self._prepare(xs)
+        inputs = self._prepare(xs) if self._reader.preprocesses else xs
         if self._caching and self._cache.looks_at_next(training):
             try:
                 return self._through_cache(inputs, training, may_have_changed)
@@ -71,9 +73,6 @@ class TeacherTargets:
     def end_pass(self) -> None:
         self._verified = False
         self._cache.end_pass()
-
-    def _inputs(self, x: Tree) -> Tree:
-        return preprocess(self._preprocessing, x, training=False)
 
     def _targets(self, inputs: Tree) -> Tree:
         read = self._pass.run if self._mode.eager else self._pass.traced
