@@ -26,10 +26,12 @@ class DirectFunction:
         if shortcut := self._by_shapes.get((paths, *shapes)):
             return shortcut([x for x in leaves if x is not None])
 
-        if paths not in self._by_structure:
-            self._by_structure[paths] = self._of_leaves(tree.map_structure(lambda _: 0, argument))
+        # With the ranks, or TensorFlow would merge labels (B,) and (B, 1) into an unknown rank.
+        form = paths, *(x.shape.rank for x in leaves if x is not None)
+        if form not in self._by_structure:
+            self._by_structure[form] = self._of_leaves(tree.map_structure(lambda _: 0, argument))
         # Traced by hand, or TensorFlow would count all Distillers' traces as one function's.
-        traced = self._by_structure[paths].get_concrete_function(*leaves)
+        traced = self._by_structure[form].get_concrete_function(*leaves)
         result = traced(*leaves)
         tensors = [x for x in leaves if x is not None] + tf.nest.flatten(result)
         if all(isinstance(x, tf.Tensor) for x in tensors):

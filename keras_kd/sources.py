@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sized
 
 import keras
 import numpy as np
+import scipy.sparse
 import tensorflow as tf
 from keras import tree
 
@@ -50,6 +51,7 @@ def _open(x: Tree, y: Tree, batch_size: int) -> tuple[Iterator[Tree], float | No
             raise ValueError(
                 f"All arrays of `x` and `y` must have the same length. Received: {[rows, *others]}"
             )
+        data = tree.map_structure(lambda a: a.tocsr() if scipy.sparse.issparse(a) else a, data)
         starts = range(0, rows, batch_size)
         sliced = (tree.map_structure(lambda a, i=i: a[i : i + batch_size], data) for i in starts)
         return sliced, len(starts)
@@ -76,4 +78,4 @@ def _as_tensor(value: Tree) -> Tree:
         return None  # Keras passes an absent optional input as an empty `Optional`.
     if tf.is_tensor(value) or isinstance(value, tf.distribute.DistributedValues):
         return value
-    return keras.ops.convert_to_tensor(value)
+    return keras.ops.convert_to_tensor(value.toarray() if scipy.sparse.issparse(value) else value)

@@ -4,7 +4,20 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import CLASSES, assert_close, compiled, fit, from_logits, integers, mlp, normal
+from helpers import (
+    CLASSES,
+    assert_close,
+    chain,
+    compiled,
+    fit,
+    from_logits,
+    integers,
+    logs_of,
+    mirrored,
+    mlp,
+    normal,
+)
+from keras import layers
 
 import keras_kd as kd
 
@@ -75,3 +88,12 @@ def test_data_without_labels():
     sources = [X, tf.data.Dataset.from_tensor_slices(X).batch(32), ((x,) for x in [X])]
     first, *others = (fit(compiled(mlp(1), mlp(2)), source) for source in sources)
     assert_close(others, [first] * 2)
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_a_later_call_may_bring_a_last_axis_of_one(devices):
+    x, y = normal(8, 6, 1), integers(CLASSES, 8)
+    with (mirrored(2) if devices == 2 else tf.distribute.get_strategy()).scope():
+        models = (chain((6, 1), layers.Flatten(), layers.Dense(CLASSES), seed=s) for s in (1, 2))
+        distiller = compiled(*models, loss=from_logits())
+    assert_close(logs_of(distiller, x[..., 0], y[:, None]), logs_of(distiller, x, y))

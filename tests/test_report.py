@@ -19,6 +19,7 @@ from helpers import (
     normal,
 )
 from keras import layers
+from scipy.sparse import coo_array
 from scipy.special import expit, softmax
 from scipy.stats import entropy
 from sklearn import metrics
@@ -71,12 +72,16 @@ class Batches(keras.utils.PyDataset):
         return X[10 * index :][:10], Y[10 * index :][:10]
 
 
-@pytest.mark.parametrize("source", ["arrays", "one-hot", "list", "tf.data", "PyDataset", "endless"])
+@pytest.mark.parametrize(
+    "source", ["arrays", "one-hot", "list", "SciPy", "sparse", "tf.data", "PyDataset", "endless"]
+)
 def test_classification_from_every_source(source):
     data = {
         "arrays": (X, Y),
         "one-hot": (X.astype("float64"), np.eye(CLASSES)[Y]),
         "list": (X, Y.tolist()),
+        "SciPy": (coo_array(X), Y),
+        "sparse": (tf.data.Dataset.from_tensor_slices((tf.sparse.from_dense(X), Y)).batch(7),),
         "tf.data": (tf.data.Dataset.from_tensor_slices((X, Y[:, None])).batch(7),),
         "PyDataset": (Batches(),),
         "endless": ((Batches()[i % 5] for i in range(10**9)),),

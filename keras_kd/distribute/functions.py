@@ -68,7 +68,7 @@ class _TracedTogether:
     def __call__(self, arguments: Tree) -> Tree:
         leaves = tree.flatten_with_path(arguments)
         specs = {path: _any_rows(x) for path, x in leaves if x is not None}
-        if specs.keys() == self._specs.keys():
+        if _ranks(specs) == _ranks(self._specs):
             for path, old in self._specs.items():
                 specs[path] = specs[path].most_specific_common_supertype([old]) or specs[path]
         if np.any(exchange(self._strategy, [int(specs != self._specs)])):
@@ -76,6 +76,10 @@ class _TracedTogether:
             function = tf.function(self._function, autograph=False)
             self._specs, self._traced = specs, function.get_concrete_function(signature)
         return self._traced(arguments)
+
+
+def _ranks(specs: dict[tuple, tf.TypeSpec]) -> dict[tuple, int]:
+    return {path: spec.shape.rank for path, spec in specs.items()}
 
 
 def _any_rows(x: Tensor) -> tf.TypeSpec:

@@ -58,7 +58,7 @@ class Candidate:
 
 def costs(models: Sequence[keras.Model], x: Tree) -> list[dict[str, float]]:
     """Each model's size, and its median speed on one row and on the batch `x`, timed in turns."""
-    row = tree.map_structure(lambda leaf: leaf[:1], x, none_is_leaf=False)
+    row = tree.map_structure(_first_row, x, none_is_leaf=False)
     timers = [[_Timer(model, batch) for batch in (row, x)] for model in models]
     for _ in range(_ROUNDS):
         for pair in timers:
@@ -75,6 +75,12 @@ def costs(models: Sequence[keras.Model], x: Tree) -> list[dict[str, float]]:
         }
         for model, (single, batch) in zip(models, timers, strict=True)
     ]
+
+
+def _first_row(batch: Tensor) -> Tensor:
+    if isinstance(batch, tf.SparseTensor):
+        return tf.sparse.slice(batch, [0] * batch.shape.rank, [1, *batch.shape[1:]])
+    return batch[:1]
 
 
 class _Timer:

@@ -74,7 +74,7 @@ class FrozenPass:
 
     def _use_folding(self, folds: bool) -> None:
         self._folds = folds
-        self.traced = tf.function(self.run, autograph=False, reduce_retracing=True)
+        self.traced = tf.function(self.run, autograph=False)
 
     def _read(self, inputs: Tree, fold: bool, dtype: str | None) -> Readings:
         layers = all_layers(self.reader.model)
