@@ -42,6 +42,9 @@ class Composite(keras.Model):
         """As `keras.Model.save`. Models inside that share a layer are stored with a copy each."""
         keras.Model.save(separate_copy(self) if share_layers(self) else self, *args, **kwargs)
 
+    def save_assets(self, folder: str) -> None:
+        check_loadable(self.name, self)
+
     def get_config(self) -> dict[str, Any]:
         arguments = keras.saving.serialize_keras_object(self.arguments())
         return arguments | {"name": self.name, "trainable": self.trainable}
@@ -51,10 +54,20 @@ class Composite(keras.Model):
         return cls(**keras.saving.deserialize_keras_object(config))
 
 
-def share_layers(*parts: Any) -> bool:
+def share_layers(parts: Tree) -> bool:
     """Whether two parts hold one layer. Keras would store it once, and fail to load it twice."""
     layers = [layer for part in _taken_apart(parts) for layer in tracked_layers(part)]
     return len(set(layers)) < len(layers)
+
+
+def check_loadable(name: str, parts: Tree) -> None:
+    """For `save_assets`, which Keras calls on every way to a `.keras` file."""
+    if share_layers(parts):
+        raise ValueError(
+            f"Keras could not load this file, because parts of '{name}' share a layer. Its own "
+            "`save` separates a teacher and an ensemble's members. Otherwise, give each part its "
+            "own layer, or use `save_weights`."
+        )
 
 
 def separate_copy(part: Any) -> Any:

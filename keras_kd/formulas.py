@@ -1,5 +1,6 @@
 """Keep Keras's callbacks from comparing losses that different weights or temperatures made."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -36,7 +37,7 @@ class FormulaWatch:
             self._last |= formulas
             for keeper in keepers:
                 if keeper.monitor in changed:
-                    keeper.best = None
+                    keeper.best = math.inf  # Not `None`, which even NaN would beat.
 
         return keras.callbacks.LambdaCallback(
             on_epoch_begin=lambda *_: at_begin.update(self._formulas(distiller)),

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_kd import distribute
-from keras_kd.composite import separate_copy, share_layers
+from keras_kd.composite import check_loadable, separate_copy, share_layers
 from keras_kd.files import destination
 from keras_kd.plan import Side
 from keras_kd.trainer import Trainer
@@ -38,13 +38,8 @@ class StoredModel(Trainer):
     ) -> None:
         """As `keras.Model.save`, with both models. A kill leaves the last good file."""
         atomic = overwrite and str(filepath).endswith(".keras")
-        if share_layers(self.student, self.student_preprocessing, self.distillation_losses):
-            raise ValueError(
-                "Keras could not load this file: the student, its preprocessing and the losses "
-                "share a layer. Give each its own, or use `save_weights`."
-            )
         original = self._teacher
-        if share_layers(*self._parts()):
+        if share_layers(self._parts()):
             self._teacher = Side(*map(separate_copy, (original.model, original.preprocessing)))
         try:
             with destination(filepath, self.distribute_strategy, atomic) as path:
@@ -52,6 +47,9 @@ class StoredModel(Trainer):
         finally:
             self._teacher = original
         distribute.wait_for_workers(self.distribute_strategy)
+
+    def save_assets(self, folder: str) -> None:
+        check_loadable(self.name, self._parts())
 
     def save_weights(
         self, filepath: str | os.PathLike, overwrite: bool = True, **kwargs: Any

@@ -47,6 +47,15 @@ def test_early_stopping_waits_out_a_warm_up_and_then_stops():
     assert_close(distiller.student.get_weights(), students[3], 0)
 
 
+def test_a_diverged_student_is_never_the_best(tmp_path):
+    distiller = warming_up()
+    rate = callbacks.LearningRateScheduler(lambda epoch: np.inf if epoch else 0.0)
+    checkpoint = kd.callbacks.StudentCheckpoint(tmp_path / "s.keras")
+    history = fit(distiller, X, epochs=2, validation_data=(X,), callbacks=[rate, checkpoint])
+    assert np.isnan(history["val_loss"][-1])
+    assert_close(keras.saving.load_model(tmp_path / "s.keras").get_weights(), mlp(2).get_weights())
+
+
 def test_the_rate_is_not_cut_when_an_auto_weight_settles(monkeypatch):
     monkeypatch.setattr(auto_weights, "SETTLING_STEPS", 2)
     hint = kd.losses.Hint("hidden", "hidden", weight="auto")

@@ -47,6 +47,14 @@ def test_a_file_that_could_not_be_loaded_is_not_written(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_other_ways_to_such_a_file_raise(tmp_path):
+    shared = layers.Dense(6, trainable=False)
+    around = keras.Sequential([keras.Input((6,)), kd.Ensemble([on(shared, 1), on(shared, 2)])])
+    for model in SHARERS["both models"](shared), around:
+        with pytest.raises(ValueError, match="share a layer"):
+            keras.saving.save_model(model, tmp_path / "shared.keras")
+
+
 def test_an_ensemble_and_one_inside_it(tmp_path):
     shared = layers.Dense(6)
     first = on(shared, 1)
