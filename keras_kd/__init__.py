@@ -2,11 +2,11 @@
 
 from keras_kd import callbacks, losses, specialists
 from keras_kd.distiller import Distiller
-from keras_kd.ensemble import Ensemble
-from keras_kd.report.measure import compare
-from keras_kd.report.plots import plot_history
-from keras_kd.taps import list_taps
-from keras_kd.teacher.cache import TeacherCache
+from keras_kd.probing.taps import list_taps
+from keras_kd.shipping.measure import compare
+from keras_kd.shipping.plots import plot_history
+from keras_kd.teachers.cache.store import TeacherCache
+from keras_kd.teachers.ensemble import Ensemble
 
 __all__ = [
     "Distiller",

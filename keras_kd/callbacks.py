@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from keras_kd.files import destination
+from keras_kd.distribute.files import destination
 
 
 class StudentCheckpoint(keras.callbacks.ModelCheckpoint):

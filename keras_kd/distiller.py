@@ -9,21 +9,23 @@ import tensorflow as tf
 from keras.saving import deserialize_keras_object, serialize_keras_object
 from keras.utils import unpack_x_y_sample_weight
 
-from keras_kd import arguments, distribute, schedules
-from keras_kd.auto_weights import AutoWeights
-from keras_kd.checks import check_choice
-from keras_kd.formulas import FormulaWatch
-from keras_kd.freezing import unchanged
-from keras_kd.interception import all_layers
-from keras_kd.loop import Batch
+from keras_kd import distribute
+from keras_kd.common import schedules
+from keras_kd.common.checks import check_choice
+from keras_kd.common.interception import all_layers
+from keras_kd.common.types import Tensor, Tree
 from keras_kd.losses import DistillationLoss
-from keras_kd.plan import Side
-from keras_kd.preprocessing import own_preprocessor, preprocess
-from keras_kd.report.summary import describe
-from keras_kd.storage import StoredModel
-from keras_kd.teacher.cache import TeacherCache
-from keras_kd.teacher.forward import NoTeacher
-from keras_kd.types import Tensor, Tree
+from keras_kd.objective.auto_weights import AutoWeights
+from keras_kd.probing.preprocessing import own_preprocessor, preprocess
+from keras_kd.shipping.summary import describe
+from keras_kd.teachers.cache.store import TeacherCache
+from keras_kd.teachers.keras_model import NoTeacher
+from keras_kd.training import arguments
+from keras_kd.training.best_epochs import FormulaWatch
+from keras_kd.training.freezing import unchanged
+from keras_kd.training.loop import Batch
+from keras_kd.training.plan import Side
+from keras_kd.training.saving import StoredModel
 
 _SERIALIZED = (
     "teacher",

@@ -6,9 +6,9 @@ import numpy as np
 import tensorflow as tf
 from keras import tree
 
+from keras_kd.common.private_api import attach_mask, mask_of
+from keras_kd.common.types import Strategy, Tensor, Tree
 from keras_kd.distribute.workers import exchange, from_every_worker
-from keras_kd.internals import attach_mask, mask_of
-from keras_kd.types import Strategy, Tensor, Tree
 
 
 def local_spec(spec: Tree) -> Tree:

@@ -8,11 +8,11 @@ import numpy as np
 import tensorflow as tf
 from keras import tree
 
-from keras_kd.dispatch import DirectFunction
+from keras_kd.common.trace_cache import DirectFunction
+from keras_kd.common.types import Strategy, Tensor, Tree
 from keras_kd.distribute.batches import counted_rows, gather, split
 from keras_kd.distribute.replicas import thresholds_shared
 from keras_kd.distribute.workers import exchange
-from keras_kd.types import Strategy, Tensor, Tree
 
 
 class Mode(NamedTuple):

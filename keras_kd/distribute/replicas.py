@@ -8,9 +8,9 @@ import keras
 import tensorflow as tf
 from keras import tree
 
-from keras_kd.interception import all_layers, intercept
-from keras_kd.internals import added_losses
-from keras_kd.types import Tensor, Tree
+from keras_kd.common.interception import all_layers, intercept
+from keras_kd.common.private_api import added_losses
+from keras_kd.common.types import Tensor, Tree
 
 _CLIPPING = ("clipnorm", "clipvalue", "global_clipnorm")
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from keras_kd.common.types import Strategy
 from keras_kd.distribute.replicas import inner_optimizer
-from keras_kd.types import Strategy
 
 _SUPPORTED = (
     tf.distribute.MirroredStrategy,

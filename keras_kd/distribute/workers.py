@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_kd.types import Strategy, Tree
+from keras_kd.common.types import Strategy, Tree
 
 
 def is_chief(strategy: Strategy) -> bool:

@@ -2,9 +2,9 @@
 
 import keras
 
+from keras_kd.common.types import Shape, Tensor
 from keras_kd.losses import maps
 from keras_kd.losses.base import DistillationLoss
-from keras_kd.types import Shape, Tensor
 
 
 class AdaptedLoss(DistillationLoss):

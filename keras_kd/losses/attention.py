@@ -3,9 +3,9 @@
 import keras
 from keras import ops
 
+from keras_kd.common.types import Tensor
 from keras_kd.losses import maps
 from keras_kd.losses.base import DistillationLoss
-from keras_kd.types import Tensor
 
 
 @keras.saving.register_keras_serializable("keras_kd")

@@ -7,9 +7,9 @@ from typing import Any, ClassVar, Self
 
 import keras
 
-from keras_kd import schedules
-from keras_kd.taps import Tap
-from keras_kd.types import Tensor, Tree
+from keras_kd.common import schedules
+from keras_kd.common.types import Tensor, Tree
+from keras_kd.probing.taps import Tap
 
 
 class DistillationLoss(keras.layers.Layer):

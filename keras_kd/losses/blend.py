@@ -5,9 +5,9 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_kd import schedules
+from keras_kd.common import schedules
+from keras_kd.common.types import Tensor
 from keras_kd.losses.logits import LogitLoss, centred, kl_divergence
-from keras_kd.types import Tensor
 
 # Added to the variance of the probabilities, in units of their squared mean. Without it a new
 # student, whose answers are nearly flat, would get an unbounded gradient.

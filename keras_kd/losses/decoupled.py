@@ -5,9 +5,9 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_kd import schedules
+from keras_kd.common import schedules
+from keras_kd.common.types import Tensor
 from keras_kd.losses.logits import LogitLoss, kl_divergence, mean_over_labels
-from keras_kd.types import Tensor
 
 _RULED_OUT = -1e30  # Finite, so that a row of nothing else gives no NaN.
 

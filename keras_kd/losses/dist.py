@@ -5,10 +5,10 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_kd import schedules
+from keras_kd.common import schedules
+from keras_kd.common.types import Tensor
 from keras_kd.losses import maps
 from keras_kd.losses.logits import LogitLoss, centred
-from keras_kd.types import Tensor
 
 
 @keras.saving.register_keras_serializable("keras_kd")

@@ -5,11 +5,11 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_kd.checks import check_choice
+from keras_kd.common.checks import check_choice
+from keras_kd.common.types import Tensor
 from keras_kd.losses import maps
 from keras_kd.losses.adapted import AdaptedLoss
-from keras_kd.taps import Tap
-from keras_kd.types import Tensor
+from keras_kd.probing.taps import Tap
 
 
 @keras.saving.register_keras_serializable("keras_kd")

@@ -5,11 +5,11 @@ from typing import Any
 
 from keras import ops
 
-from keras_kd.checks import check_choice
+from keras_kd.common.checks import check_choice
+from keras_kd.common.types import Shape, Tensor, Tree
 from keras_kd.losses import maps
 from keras_kd.losses.base import DistillationLoss
-from keras_kd.taps import Tap
-from keras_kd.types import Shape, Tensor, Tree
+from keras_kd.probing.taps import Tap
 
 
 class LogitLoss(DistillationLoss):

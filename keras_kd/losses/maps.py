@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from keras import ops
 
-from keras_kd.types import Shape, Tensor
+from keras_kd.common.types import Shape, Tensor
 
 # Below this squared norm a vector counts as zero; the gradient of `rsqrt` is still finite here.
 _NEGLIGIBLE = 1e-20

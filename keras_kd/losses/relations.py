@@ -5,11 +5,11 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_kd import schedules
+from keras_kd.common import schedules
+from keras_kd.common.types import Tensor
 from keras_kd.losses import maps
 from keras_kd.losses.base import DistillationLoss
-from keras_kd.taps import Tap
-from keras_kd.types import Tensor
+from keras_kd.probing.taps import Tap
 
 _ROUNDING = 1e-6  # Of a squared distance, as a share of the two squared norms.
 

@@ -6,10 +6,10 @@ from typing import Any
 import keras
 from keras import ops
 
+from keras_kd.common.types import Shape, Tensor
 from keras_kd.losses import maps
 from keras_kd.losses.base import DistillationLoss
-from keras_kd.taps import Tap
-from keras_kd.types import Shape, Tensor
+from keras_kd.probing.taps import Tap
 
 _GRIDS = (4, 2, 1)
 

@@ -5,10 +5,10 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_kd import schedules
-from keras_kd.checks import check_count
+from keras_kd.common import schedules
+from keras_kd.common.checks import check_count
+from keras_kd.common.types import Tensor, Tree
 from keras_kd.losses.logits import LogitLoss, centred, kl_divergence
-from keras_kd.types import Tensor, Tree
 
 
 @keras.saving.register_keras_serializable("keras_kd")

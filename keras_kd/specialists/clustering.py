@@ -7,10 +7,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_kd import schedules, sources
-from keras_kd.scores import Scores
+from keras_kd.common import batches as sources
+from keras_kd.common import schedules
+from keras_kd.common.types import Tensor, Tree
 from keras_kd.specialists.specialist import class_logits
-from keras_kd.types import Tensor, Tree
+from keras_kd.teachers.scores import Scores
 
 MAX_CLASSES = 16_384  # The covariance matrix then takes 2 GiB.
 

@@ -8,12 +8,12 @@ import numpy as np
 import tensorflow as tf
 from keras import tree
 
-from keras_kd.checks import check_count
-from keras_kd.composite import Composite
-from keras_kd.scores import Scores
+from keras_kd.common.checks import check_count
+from keras_kd.common.types import Tensor, Tree
 from keras_kd.specialists.consensus import consensus
 from keras_kd.specialists.specialist import Specialist, class_logits
-from keras_kd.types import Tensor, Tree
+from keras_kd.teachers.composite import Composite
+from keras_kd.teachers.scores import Scores
 
 
 @keras.saving.register_keras_serializable("keras_kd")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from keras_kd.types import Tensor
+from keras_kd.common.types import Tensor
 
 _TINY, _TOLERANCE, _MAX_STEPS = 1e-300, 1e-8, 2000
 

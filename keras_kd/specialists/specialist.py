@@ -9,10 +9,10 @@ import numpy as np
 import tensorflow as tf
 from keras import ops, tree
 
-from keras_kd.composite import Composite
-from keras_kd.heads import Head
-from keras_kd.scores import Scores
-from keras_kd.types import Tensor, Tree
+from keras_kd.common.types import Tensor, Tree
+from keras_kd.probing.heads import Head
+from keras_kd.teachers.composite import Composite
+from keras_kd.teachers.scores import Scores
 
 
 def make_specialist(generalist: keras.Model, classes: Sequence[int], y: Any) -> "Specialist":

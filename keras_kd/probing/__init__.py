@@ -1,0 +1,1 @@
+"""One pass of a Keras model, as taps with their heads, masks and channel order."""

@@ -1,0 +1,1 @@
+"""What a student is worth, and the file that serves it."""

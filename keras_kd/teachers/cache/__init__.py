@@ -1,0 +1,1 @@
+"""The teacher's answers, computed once for each input row."""

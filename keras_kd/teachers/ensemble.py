@@ -1,0 +1,103 @@
+"""Several models as one teacher (Hinton, Vinyals and Dean 2015)."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_kd.common.checks import check_choice
+from keras_kd.common.private_api import attach_mask, mask_of
+from keras_kd.common.types import Tensor, Tree
+from keras_kd.probing.heads import Head
+from keras_kd.probing.votes import Votes, attach_votes, mix
+from keras_kd.teachers.composite import Composite
+from keras_kd.teachers.scores import TASKS, Scores, stated_task
+
+
+@keras.saving.register_keras_serializable("keras_kd")
+class Ensemble(Composite):
+    """Predicts the mean of its members' probabilities, with the classes last.
+
+    As a teacher, it takes that mean at each loss's temperature. A tap reaches into a member by
+    the member's name, as in `"wide/stage3"`, or with its position in front, `"member_0/wide/..."`.
+
+    Args:
+        members: Models with the same input and one output each, of logits or probabilities.
+        member_weights: A number of at least 0 for each member. Only their ratios count.
+        mean: `"arithmetic"`, or `"geometric"` for the softmax of the mean logits.
+        task: `"softmax"` for one class out of several, `"sigmoid"` for independent labels, or
+            `"regression"` to average the outputs as they are. By default it follows from the
+            members' heads or their compiled losses; failing that, the outputs are logits.
+    """
+
+    def __init__(
+        self,
+        members: Sequence[keras.Model],
+        member_weights: Sequence[float] | None = None,
+        mean: str = "arithmetic",
+        *,
+        task: str | None = None,
+        name: str = "ensemble",
+        trainable: bool = True,
+    ) -> None:
+        if not isinstance(members, list | tuple) or not members:
+            raise ValueError(f"`members` must be a list of models. Received: members={members!r}")
+        super().__init__(name, trainable)
+        self._scores = [Scores(model, f"member_{i}") for i, model in enumerate(members)]
+        self.member_weights = _shares(member_weights, len(members))
+        self.mean = check_choice("mean", mean, ("arithmetic", "geometric"))
+        self.task = check_choice("task", task, (None, *TASKS))
+        self.declare_inputs_of(members[0])
+
+    @property
+    def members(self) -> list[keras.Model]:
+        return [scores.model for scores in self._scores]
+
+    def call(self, inputs: Tree, training: bool = False) -> Tensor:
+        answers = [scores(inputs, training=training) for scores in self._scores]
+        task = self._settle_task()
+        kind = "values" if task == "regression" else "logits"
+        stacked = ops.stack([answer[kind] for answer in answers], axis=-2)
+        votes = Votes(stacked, tuple(self.member_weights), self.mean == "arithmetic")
+        if task == "regression":
+            output = mix(votes, temperature=None, sigmoid=False)
+        else:
+            output = keras.activations.get(task)(mix(votes, 1.0, sigmoid=task == "sigmoid"))
+            attach_votes(output, votes)
+        masks = [mask_of(answer[kind]) for answer in answers]
+        attach_mask(output, next((mask for mask in masks if mask is not None), None))
+        return output
+
+    def _settle_task(self) -> str:
+        ports = [scores.port for scores in self._scores]
+        if len({(len(port.shape), port.shape[-1]) for port in ports}) > 1:
+            raise ValueError(
+                "All `members` must score the same classes. "
+                f"Received: outputs of shapes {[port.shape for port in ports]}"
+            )
+        one_unit = ports[0].shape[-1] == 1
+        task = self.task or stated_task(self.members, ports) or "softmax"
+        task = "sigmoid" if one_unit and task == "softmax" else task
+        unclear = [x.name for x in self._scores if x.port.head is Head.UNKNOWN]
+        if task == "sigmoid" and unclear:
+            raise ValueError(
+                f"It is unclear whether {unclear} give logits or probabilities. End each in a "
+                'Dense layer or a sigmoid, or pass `task="regression"` to average the outputs.'
+            )
+        return task
+
+    def arguments(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in ("members", "member_weights", "mean", "task")}
+
+
+def _shares(given: Sequence[float] | None, count: int) -> tuple[float, ...]:
+    weights = np.ones(count) if given is None else np.asarray(given)
+    numeric = weights.dtype.kind in "iuf" and weights.shape == (count,)
+    if not (numeric and weights.min() >= 0 and 0 < weights.sum() < np.inf):
+        raise ValueError(
+            f"`member_weights` must be {count} numbers of at least 0, not all of them 0. "
+            f"Received: member_weights={given!r}"
+        )
+    return tuple((weights / weights.sum()).tolist())

@@ -1,0 +1,1 @@
+"""The plan that follows from `compile`, the loop that runs it, and saving."""

@@ -1,0 +1,109 @@
+"""Checks of what the Distiller is given, which need no data."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_kd.common.interception import all_layers
+from keras_kd.losses import Blend, DistillationLoss
+from keras_kd.teachers.keras_model import NoTeacher
+
+RESERVED_LOGS = ("loss", "student_loss", "agreement")
+
+
+def check_models(teacher: Any, student: Any) -> None:
+    if keras.backend.backend() != "tensorflow":
+        raise RuntimeError(
+            "keras_kd needs Keras's TensorFlow back end: set KERAS_BACKEND=tensorflow before "
+            f"importing Keras. Received: '{keras.backend.backend()}'"
+        )
+    for name, model in ("teacher", teacher), ("student", student):
+        if any(base.__module__.startswith("tf_keras") for base in type(model).__mro__):
+            raise TypeError(
+                f"`{name}` must be a Keras 3 model, but this is a `tf_keras` (Keras 2) model. "
+                "Build it with `import keras`, or export it and load it with "
+                "`keras.layers.TFSMLayer`."
+            )
+        if not isinstance(model, keras.Model):
+            raise TypeError(f"`{name}` must be a `keras.Model`. Received: {name}={model!r}")
+    if teacher is student:
+        raise ValueError(
+            f"`teacher` and `student` are the same model, '{teacher.name}'. Make the student with "
+            "`keras.models.clone_model`."
+        )
+    for method in "train_step", "compute_loss":
+        if getattr(type(student), method) is not getattr(keras.Model, method):
+            warnings.warn(
+                f"The student's own `{method}` is not used: the Distiller only calls the student. "
+                "Losses added with `add_loss` in its `call` do count.",
+                stacklevel=3,
+            )
+
+
+def check_nothing_shared(teacher: keras.Model, student: keras.Model) -> None:
+    """Raises if training the student would change the teacher."""
+    teachers = {id(weight) for weight in teacher.weights}
+    for layer in [student, *all_layers(student)][::-1]:
+        if any(id(weight) in teachers for weight in layer.trainable_weights):
+            raise ValueError(
+                f"The teacher and the student share the trainable layer '{layer.name}', so "
+                "training would change the teacher. Freeze it, or give the student its own copy."
+            )
+
+
+def check_preprocessing(name: str, value: Any) -> None:
+    if value is not None and not callable(value):
+        raise TypeError(f"`{name}` must be a function, a layer or None. Received: {name}={value!r}")
+
+
+def named_losses(given: Any, teacher: keras.Model) -> list[DistillationLoss]:
+    """The losses as a list, with repeated names numbered so that each has its own log."""
+    if given is None:
+        return [Blend()]
+    losses = list(given) if isinstance(given, Sequence) else [given]
+    missing = not losses and not isinstance(teacher, NoTeacher)
+    if missing or not all(isinstance(loss, DistillationLoss) for loss in losses):
+        raise TypeError(
+            "`distillation_losses` must be a loss from `kd.losses`, such as "
+            f"`kd.losses.SoftTarget()`, or a list of them. Received: distillation_losses={given!r}"
+        )
+    if len(set(losses)) < len(losses):
+        raise ValueError("`distillation_losses` holds one loss object twice. Raise its `weight`.")
+    taken: set[str] = set()
+    for loss in losses:
+        stem, number = loss.name, 0
+        while loss.name in taken:
+            number += 1
+            loss.name = f"{stem}_{number}"
+        taken.add(loss.name)
+    check_log_keys(taken, RESERVED_LOGS)
+    return losses
+
+
+def check_log_keys(ours: set[str], others: Sequence[str]) -> None:
+    if clashes := sorted(ours.intersection(others)):
+        raise ValueError(
+            f"Two logs would be called '{clashes[0]}'. Give the loss or the metric another `name`."
+        )
+
+
+def check_labels(y: Any, argument: str) -> None:
+    if y is None:
+        raise ValueError(
+            f"A `loss` or `metrics` were compiled, but {argument} has no labels. Give batches of "
+            "`(x, y)`, or call `compile()` without them to learn from the teacher alone."
+        )
+
+
+def check_validation_labels(data: Any) -> None:
+    """Raises now, not after the first epoch, for data that shows its form without being read."""
+    source, y, _ = keras.utils.unpack_x_y_sample_weight(data)
+    if isinstance(source, tf.data.Dataset):
+        check_labels(
+            keras.utils.unpack_x_y_sample_weight(source.element_spec)[1], "`validation_data`"
+        )
+    elif all(hasattr(leaf, "shape") for leaf in keras.tree.flatten(source)):
+        check_labels(y, "`validation_data`")
