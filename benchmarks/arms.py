@@ -1,5 +1,6 @@
 """Time several `fit` calls that take turns, an epoch at a time, each in a process of its own."""
 
+import contextlib
 import dataclasses
 import multiprocessing
 import re
@@ -10,6 +11,7 @@ from collections.abc import Mapping
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import keras
 import numpy as np
@@ -19,6 +21,12 @@ from pairs import PAIRS, random_data
 import keras_kd as kd
 
 TAP = "stage3_sum"
+# What to replace, and with which result, to turn each one off.
+SHORTCUTS = {
+    "Folding BatchNorm": ("teachers.keras_model.fold_batch_norms", contextlib.nullcontext()),
+    "Reading ahead": ("training.loop.Loop._may_read_ahead", False),
+    "Pausing the cache": ("teachers.cache.repeats.RepeatWatch.end_pass", None),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +39,7 @@ class Arm:
     features: bool = False
     scale: int = 1  # Of the number of examples.
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # For our Distiller.
+    without: str | None = None  # One of `SHORTCUTS`.
 
 
 class Timing(NamedTuple):
@@ -64,6 +73,9 @@ def peak_memory() -> float:
 def _run(arm: Arm, epochs: int, pipe: Connection) -> None:
     warnings.simplefilter("ignore")
     keras.utils.set_random_seed(0)
+    if arm.without:
+        name, result = SHORTCUTS[arm.without]
+        mock.patch(f"keras_kd.{name}", lambda *_, **__: result).start()
     pair = PAIRS[arm.pair]
     student = pair.student()
     teacher = None if arm.trainer == "alone" else pair.teacher()

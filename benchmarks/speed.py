@@ -86,6 +86,21 @@ def overhead(_: Sequence[str]) -> Table:
         yield [pair, *_ratios(on / off), f"{timings[0].cache_mib:.1f}"]
 
 
+def shortcuts(_: Sequence[str]) -> Table:
+    """What each shortcut gains alone"""
+    yield ["Shortcut", "Pair", "Inputs", "Time without it / with it", "MiB held (without, with)"]
+    for name, pair, source in [
+        ("Folding BatchNorm", "resnet-56-8", "fresh"),
+        ("Reading ahead", "mlp-30", "tf.data"),
+        ("Pausing the cache", "mlp-30", "fresh"),
+    ]:
+        timings = race([Arm(pair, "ours", source, without=x) for x in (name, None)] * 2, 8)
+        off, on = (sum(x.step_ms for x in timings[start::2]) for start in (0, 1))
+        inputs = "Never repeat" if source == "fresh" else "Repeat"
+        held = ", ".join(f"{x.cache_mib:.0f}" for x in timings[:2])
+        yield [name, pair, inputs, *_ratios(off / on), held]
+
+
 def variants(_: Sequence[str]) -> Table:
     """Other sources of data, and plain soft targets, on the pair where overhead shows most"""
     yield ["mlp-30", "Ours / alone", "Step speed-up", "Whole-fit speed-up"]
@@ -136,7 +151,7 @@ def _ratios(*values: float) -> list[str]:
 
 
 def main() -> None:
-    studies = repeating, features, fresh, overhead, variants, scaling, mmd, combiner
+    studies = repeating, features, fresh, overhead, shortcuts, variants, scaling, mmd, combiner
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pairs", nargs="+", choices=PAIRS, default=list(PAIRS))
     tables.run(parser, studies, lambda args: args.pairs)

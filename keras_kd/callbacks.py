@@ -1,11 +1,12 @@
 """Callbacks for a Distiller."""
 
 import os
-from typing import Any
 
 import keras
 
-from keras_kd.distribute.files import destination
+from keras_kd.distribute import destination
+
+__all__ = ["StudentCheckpoint"]
 
 
 class StudentCheckpoint(keras.callbacks.ModelCheckpoint):
@@ -19,7 +20,18 @@ class StudentCheckpoint(keras.callbacks.ModelCheckpoint):
         monitor: The log that decides which student is the best. By default `val_loss`, or `loss`
             where there is no validation data.
         save_best_only: Keep the best student. With `False`, keep the latest.
-        **kwargs: As for `keras.callbacks.ModelCheckpoint`.
+        verbose, save_weights_only, mode, save_freq, initial_value_threshold: As for
+            `keras.callbacks.ModelCheckpoint`.
+
+    Example:
+
+    ```python
+    distiller = kd.Distiller(teacher, student)
+    distiller.compile("adam", loss)
+    checkpoint = kd.callbacks.StudentCheckpoint("best.keras")
+    distiller.fit(x, y, epochs=2, validation_split=0.25, callbacks=[checkpoint])
+    best = keras.saving.load_model("best.keras")
+    ```
     """
 
     monitor: str
@@ -30,9 +42,23 @@ class StudentCheckpoint(keras.callbacks.ModelCheckpoint):
         filepath: str | os.PathLike,
         monitor: str | None = None,
         save_best_only: bool = True,
-        **kwargs: Any,
+        *,
+        verbose: int = 0,
+        save_weights_only: bool = False,
+        mode: str = "auto",
+        save_freq: str | int = "epoch",
+        initial_value_threshold: float | None = None,
     ) -> None:
-        super().__init__(filepath, monitor or "val_loss", save_best_only=save_best_only, **kwargs)
+        super().__init__(
+            filepath,
+            monitor or "val_loss",
+            verbose,
+            save_best_only,
+            save_weights_only,
+            mode,
+            save_freq,
+            initial_value_threshold,
+        )
         self._may_use_training_loss = monitor is None
 
     def set_model(self, model: keras.Model) -> None:

@@ -1,31 +1,38 @@
 """The model that trains a student on a teacher."""
 
+import contextlib
+import math
 import os
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from typing import Any, Self
 
 import keras
 import tensorflow as tf
+from keras.callbacks import Callback, History
 from keras.saving import deserialize_keras_object, serialize_keras_object
 from keras.utils import unpack_x_y_sample_weight
 
 from keras_kd import distribute
-from keras_kd.common import schedules
+from keras_kd.common import repairs, schedules
+from keras_kd.common.batches import as_tensors
 from keras_kd.common.checks import check_choice
 from keras_kd.common.interception import all_layers
-from keras_kd.common.types import Tensor, Tree
+from keras_kd.common.private_api import Compiled, EpochData, before_callbacks
+from keras_kd.common.specs import holds_strings
+from keras_kd.common.types import Logs, Tree
 from keras_kd.losses import DistillationLoss
 from keras_kd.objective.auto_weights import AutoWeights
-from keras_kd.probing.preprocessing import own_preprocessor, preprocess
+from keras_kd.probing.preprocessing import Pipeline, own_preprocessor
 from keras_kd.shipping.summary import describe
+from keras_kd.teachers.base import Teacher
 from keras_kd.teachers.cache.store import TeacherCache
-from keras_kd.teachers.keras_model import NoTeacher
-from keras_kd.training import arguments
+from keras_kd.teachers.composite import check_loadable, share_layers
+from keras_kd.teachers.keras_model import KerasTeacher, NoTeacher
+from keras_kd.training import arguments, saving, stock_callbacks
 from keras_kd.training.best_epochs import FormulaWatch
-from keras_kd.training.freezing import unchanged
-from keras_kd.training.loop import Batch
-from keras_kd.training.plan import Side
-from keras_kd.training.saving import StoredModel
+from keras_kd.training.loop import Loop, ReplicaBatch, Run
+from keras_kd.training.plan import Feed, TrainingPlan
+from keras_kd.training.setup import Setup
 
 _SERIALIZED = (
     "teacher",
@@ -40,7 +47,7 @@ _SERIALIZED = (
 
 
 @keras.saving.register_keras_serializable("keras_kd")
-class Distiller(StoredModel):
+class Distiller(keras.Model):
     """Trains `student`, in place, on the labels and on what `teacher` knows.
 
     ```
@@ -63,6 +70,18 @@ class Distiller(StoredModel):
             them for later runs, and `False` does neither. A `kd.TeacherCache` sets the limit.
         teacher_dtype: `"bfloat16"` or `"float16"` runs the teacher in that precision, which is
             faster where the hardware supports it and changes the targets slightly.
+        name: The model's name.
+        **kwargs: For `keras.Model`.
+
+    Example:
+
+    ```python
+    distiller = kd.Distiller(teacher, student)
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    distiller.compile("adam", loss, metrics=["accuracy"])
+    distiller.fit(x, y, epochs=2, validation_split=0.25)
+    distiller.export("served")
+    ```
     """
 
     def __init__(
@@ -82,7 +101,6 @@ class Distiller(StoredModel):
         if teacher is None and distillation_losses == []:
             teacher, student_loss_weight, teacher_cache = NoTeacher(), 1.0, False
         arguments.check_models(teacher, student)
-        arguments.check_nothing_shared(teacher, student)
         arguments.check_preprocessing("teacher_preprocessing", teacher_preprocessing)
         arguments.check_preprocessing("student_preprocessing", student_preprocessing)
         # `compile` decides on loss scaling from this model's own policy.
@@ -90,22 +108,24 @@ class Distiller(StoredModel):
         policy = "mixed_float16" if half else "float32"
         super().__init__(name=name, dtype=policy, autocast=False, **kwargs)
         self.supports_masking = True
-        self.student = student
+        self.student = student  # The first child, which makes its path in stored files.
         # The student's own applies anyway, and Keras cannot load a layer that two parts hold.
         own = student_preprocessing is own_preprocessor(student)
         self.student_preprocessing = None if own else student_preprocessing
         self.distillation_losses = arguments.named_losses(distillation_losses, teacher)
-        self._auto_weights = AutoWeights(self.distillation_losses)
-        self._formula_watch = FormulaWatch(self._auto_weights)
-        self.student_loss_weight = schedules.check(
-            "student_loss_weight", student_loss_weight, "from 0 to 1", lambda a: 0 <= a <= 1
-        )
-        # Out of Keras's sight, or its weights and regularisers would count as this model's.
-        self._teacher = Side(teacher, teacher_preprocessing)
+        self.student_loss_weight = schedules.check_alpha(student_loss_weight)
         self.teacher_cache = TeacherCache.from_argument(teacher_cache)
         self.teacher_dtype = check_choice(
             "teacher_dtype", teacher_dtype, (None, "bfloat16", "float16")
         )
+        self.optimizer: Any = None
+        # Not a tracked layer, or its weights and regularisers would count as this model's.
+        self._teacher: Teacher = KerasTeacher(teacher, teacher_preprocessing)
+        self._auto_weights = AutoWeights(self.distillation_losses)
+        self._formula_watch = FormulaWatch()
+        self._plan: TrainingPlan | None = None
+        self._run = Run()
+        self.built = True  # It has no weights of its own; its parts are built on their data.
         distribute.check(self.distribute_strategy, {"teacher": teacher, "student": student})
 
     @property
@@ -120,42 +140,118 @@ class Distiller(StoredModel):
     def output_names(self) -> list[str] | None:
         return getattr(self.student, "output_names", None)
 
+    @property
+    def metrics(self) -> list[keras.Metric]:
+        tracker = [self._plan.objective.tracker] if self._plan else []
+        return tracker + Compiled(self).metrics
+
     def call(self, inputs: Tree, training: bool = False) -> Tree:
-        inputs = preprocess(self.student, self.student_preprocessing, inputs, training)
-        return self.student(inputs, training=training)
+        return Pipeline(self.student, self.student_preprocessing)(inputs, training)
 
-    def train_step(self, data: Tree) -> dict[str, Tensor]:
-        batch = self.with_targets(data, training=True)
-        with unchanged(self.plan.idle_statistics), tf.GradientTape() as tape:
-            loss = self.optimizer.scale_loss(tf.reduce_sum(self._forward(batch, training=True)))
-        weights = self.plan.active(self.trainable_weights)
-        distribute.apply(self.optimizer, tape.gradient(loss, weights), weights)
-        distribute.average_statistics(self.student)
-        return self.get_metrics_result()
+    def compile(
+        self,
+        optimizer: keras.Optimizer | str | None = "rmsprop",
+        loss: Tree = None,
+        loss_weights: Tree = None,
+        metrics: Tree = None,
+        weighted_metrics: Tree = None,
+        run_eagerly: bool = False,
+        steps_per_execution: int = 1,
+        jit_compile: bool | str = "auto",
+        auto_scale_loss: bool = True,
+    ) -> None:
+        """As `keras.Model.compile`. `loss` is the loss on the labels, and may be left out."""
+        Compiled(self).forget()
+        with self.distribute_strategy.scope():
+            super().compile(
+                optimizer,
+                loss,
+                loss_weights,
+                metrics,
+                weighted_metrics,
+                run_eagerly,
+                steps_per_execution,
+                jit_compile,
+                auto_scale_loss,
+            )
+        self._plan = None
+        distribute.check(self.distribute_strategy, {"optimizer": self.optimizer})
 
-    def test_step(self, data: Tree) -> dict[str, Tensor]:
-        self._forward(self.with_targets(data, training=False), training=False)
-        return self.get_metrics_result()
-
-    def _forward(self, batch: Batch, training: bool) -> Tensor:
-        """Runs the student once, updates the logs, and returns this replica's parts of the loss."""
-        x, y, sample_weight = unpack_x_y_sample_weight(batch)
-        inputs = self.plan.student.inputs(x, training)
-        with distribute.own_added_losses(self.student):
-            y_pred, readings = self.plan.student.read(inputs, training)
-        regularisers = self.student.losses
-        self.update_compiled_metrics(
-            *distribute.counted_rows((y, y_pred, sample_weight), batch.share)
+    def fit(
+        self,
+        x: Tree = None,
+        y: Tree = None,
+        batch_size: int | None = None,
+        epochs: int = 1,
+        verbose: str | int = "auto",
+        callbacks: Sequence[Callback] | None = None,
+        validation_split: float = 0.0,
+        validation_data: Tree = None,
+        shuffle: bool | str = True,
+        class_weight: Mapping[int, float] | None = None,
+        sample_weight: Tree = None,
+        initial_epoch: int = 0,
+        steps_per_epoch: int | None = None,
+        validation_steps: int | None = None,
+        validation_batch_size: int | None = None,
+        validation_freq: int | Sequence[int] = 1,
+    ) -> History:
+        """As `keras.Model.fit`. Labels are needed only for a compiled `loss` or `metrics`."""
+        setup = self._setup()
+        y, validation_data = arguments.with_labels(
+            setup.compiled, y, sample_weight, validation_data
         )
-        return self.plan.objective(
-            readings,
-            batch.targets,
-            self.match_labels(y, y_pred, sample_weight),
-            regularisers,
-            sample_weight,
-            step=0 if self.optimizer is None else tf.convert_to_tensor(self.optimizer.iterations),
-            share=batch.share,
-        )
+        prepared = stock_callbacks.for_fit(callbacks, setup, self._formula_watch, self)
+        if self._plan:
+            self._plan.expect_new_data()
+        with self._running(callbacks, steps_per_epoch):
+            return super().fit(
+                x,
+                y,
+                batch_size,
+                epochs,
+                verbose,
+                prepared,
+                validation_split,
+                validation_data,
+                shuffle,
+                class_weight,
+                sample_weight,
+                initial_epoch,
+                steps_per_epoch,
+                validation_steps,
+                validation_batch_size,
+                validation_freq,
+            )
+
+    def evaluate(
+        self,
+        x: Tree = None,
+        y: Tree = None,
+        batch_size: int | None = None,
+        verbose: str | int = "auto",
+        sample_weight: Tree = None,
+        steps: int | None = None,
+        callbacks: Sequence[Callback] | None = None,
+        return_dict: bool = False,
+        **kwargs: Any,
+    ) -> Any:
+        """As `keras.Model.evaluate`. `return_dict=True` names the terms."""
+        y, _ = arguments.with_labels(Compiled(self), y, sample_weight)
+        with self._running(callbacks, steps):
+            return super().evaluate(
+                x, y, batch_size, verbose, sample_weight, steps, callbacks, return_dict, **kwargs
+            )
+
+    def train_step(self, data: Tree) -> Logs:
+        """One update on a batch. Called or overridden, it runs the teacher with no cache."""
+        plan, feed = self._plan_and_feed(data, training=True)
+        return plan.train_step(feed)
+
+    def test_step(self, data: Tree) -> Logs:
+        """`train_step` without the update."""
+        plan, feed = self._plan_and_feed(data, training=False)
+        return plan.test_step(feed)
 
     def summary(self, x: Tree = None, print_fn: Callable[[str], Any] = print) -> None:
         """Prints both models' sizes, and each loss with its taps, shapes, adapter and weight.
@@ -165,22 +261,175 @@ class Distiller(StoredModel):
                 declares no inputs, or where there is preprocessing.
             print_fn: Gets the text.
         """
-        models = {"teacher": self.teacher, "student": self.student}
-        parts = self.distillation_losses, self._auto_weights.values, self._known_terms(x)
-        print_fn(describe(models, *parts, self.student_loss_weight))
+        print_fn(describe(self._setup(), self._plan, x))
 
-    def _gradient_norms(self, data: Batch) -> dict[str, Tensor]:
-        def forward() -> dict[str, Tensor]:
-            batch = self.with_targets(data, training=True)
-            return self.plan.objective.apart_from_auto(self._forward(batch, training=True))
+    def export(
+        self,
+        filepath: str | os.PathLike,
+        format: str = "tf_saved_model",
+        verbose: bool | None = None,
+        input_signature: Tree = None,
+        **kwargs: Any,
+    ) -> None:
+        """Exports the student alone. The arguments are those of `keras.Model.export`."""
+        with distribute.destination(filepath, self.distribute_strategy, atomic=False) as path:
+            self.student.export(path, format, verbose, input_signature, **kwargs)
+        distribute.wait_for_workers(self.distribute_strategy)
 
-        return self._auto_weights.measure(forward, self.student.trainable_weights)
+    def save(
+        self,
+        filepath: str | os.PathLike,
+        overwrite: bool = True,
+        zipped: bool | None = None,
+        **kwargs: Any,
+    ) -> None:
+        """As `keras.Model.save`, with both models. A kill leaves the last good file."""
+        atomic = overwrite and str(filepath).endswith(".keras")
+        original = self._teacher
+        if share_layers(self._setup().layers):
+            self._teacher = original.separate_copy()
+        try:
+            with distribute.destination(filepath, self.distribute_strategy, atomic) as path:
+                super().save(path, overwrite, zipped, **kwargs)
+        finally:
+            self._teacher = original
+        distribute.wait_for_workers(self.distribute_strategy)
+
+    def save_weights(
+        self,
+        filepath: str | os.PathLike,
+        overwrite: bool = True,
+        max_shard_size: float | None = None,
+    ) -> None:
+        """As `keras.Model.save_weights`, with both models. A kill leaves the last good file."""
+        with distribute.destination(filepath, self.distribute_strategy, overwrite) as path:
+            super().save_weights(path, overwrite, max_shard_size)
+
+    def load_weights(
+        self, filepath: str | os.PathLike, skip_mismatch: bool = False, **kwargs: Any
+    ) -> None:
+        """As `keras.Model.load_weights`. If the file does not fit, no weight changes."""
+        with saving.undone_on_error(self._setup()):
+            super().load_weights(filepath, skip_mismatch, **kwargs)
 
     def get_config(self) -> dict[str, Any]:
         parts = {name: serialize_keras_object(getattr(self, name)) for name in _SERIALIZED}
         return {"name": self.name, "trainable": self.trainable, **parts}
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "Distiller":
+    def from_config(cls, config: dict[str, Any]) -> Self:
         parts = {name: deserialize_keras_object(config[name]) for name in _SERIALIZED}
         return cls(**config | parts)
+
+    # Keras calls the methods from here on.
+
+    def compile_from_config(self, config: dict[str, Any]) -> None:
+        self.compile(**deserialize_keras_object(config))
+
+    def save_assets(self, folder: str) -> None:
+        check_loadable(self.name, self._setup().layers)
+
+    def save_own_variables(self, store: MutableMapping[str, Any]) -> None:
+        saving.write_state(self._setup(), store)
+
+    def load_own_variables(self, store: MutableMapping[str, Any]) -> None:
+        saving.read_state(self._setup(), store)
+
+    def make_train_function(self, force: bool = False) -> None:
+        if self.train_function is None or force:
+            self.train_function: Loop | None = self._loop(self.train_step, training=True)
+
+    def make_test_function(self, force: bool = False) -> None:
+        if self.test_function is None or force:
+            self.test_function: Loop | None = self._loop(self.test_step, training=False)
+
+    def make_predict_function(self, force: bool = False) -> None:
+        if self.distribute_strategy.num_replicas_in_sync == 1:
+            super().make_predict_function(force)
+        elif self.predict_function is None or force:
+            self.predict_function: Callable | None = distribute.predict_function(self)
+
+    def reset_metrics(self) -> None:
+        # Keras calls this before every pass over data, which is when callbacks have just run.
+        super().reset_metrics()
+        self._between_passes()
+
+    @before_callbacks
+    def _see_data(self, data: EpochData) -> None:
+        repairs.slice_arrays_untuned(data)
+        x_spec = unpack_x_y_sample_weight(distribute.local_spec(data.dataset.element_spec))[0]
+        if holds_strings(x_spec):
+            self.jit_compile = False  # XLA has no strings, and Keras only asks the layers.
+        setup = self._setup()
+        # `BackupAndRestore` builds the optimizer before the first batch: it must see all weights.
+        if self._plan is None and setup.lacks_weights and setup.can_build_on(x_spec):
+            setup.build(x_spec)
+
+    def _setup(self) -> Setup:
+        return Setup(
+            teacher=self._teacher,
+            student=Pipeline(self.student, self.student_preprocessing),
+            losses=list(self.distillation_losses),
+            alpha=self.student_loss_weight,
+            auto_weights=self._auto_weights,
+            cache=self.teacher_cache,
+            teacher_dtype=self.teacher_dtype,
+            compiled=Compiled(self),
+            optimizer=self.optimizer,
+            strategy=self.distribute_strategy,
+            mode=distribute.Mode(self.run_eagerly, self.jit_compile),
+            trainable_variables=lambda: self.trainable_variables,
+            random_states=lambda: saving.random_states(self, self.teacher),
+            logs=self.get_metrics_result,
+        )
+
+    def _loop(self, step: Callable[[Tree], Logs], training: bool) -> Loop:
+        if training and not (setup := self._setup()).lacks_weights:
+            setup.build_optimizer()  # `BackupAndRestore` would do it outside the strategy's scope.
+        ours = getattr(step, "__func__", None) in (Distiller.train_step, Distiller.test_step)
+        steps, strategy = self.steps_per_execution, self.distribute_strategy
+        return Loop(self._plan_for, training, strategy, steps, own_step=None if ours else step)
+
+    def _plan_for(self, batch: Tree, training: bool) -> TrainingPlan:
+        """The plan, which the first batch after `compile` makes."""
+        if Compiled(self).needs_labels:
+            arguments.check_labels(unpack_x_y_sample_weight(batch)[1], "the data")
+        if self._plan is None:
+            with self.distribute_strategy.scope():
+                self._plan = TrainingPlan(self._setup(), batch)
+        self._plan.check(batch, training)
+        return self._plan
+
+    def _plan_and_feed(self, data: Tree, training: bool) -> tuple[TrainingPlan, Feed]:
+        """For a step that the user's code calls."""
+        feed = Feed(as_tensors(data), None, getattr(data, "counted", None))
+        if tf.executing_eagerly() and not isinstance(data, ReplicaBatch):
+            self._plan_for(feed.batch, training)
+        if self._plan is None:
+            raise RuntimeError(
+                "The Distiller checks its models on a real batch first. Call `test_on_batch` once "
+                "before tracing its steps in your own `tf.function`."
+            )
+        if training and self._auto_weights.unset and not isinstance(data, ReplicaBatch):
+            raise RuntimeError(
+                'A `weight="auto"` is not set yet. Call `train_on_batch` once before you call '
+                "`train_step` yourself."
+            )
+        return self._plan, feed
+
+    def _between_passes(self) -> None:
+        if self._plan:
+            self._plan.end_pass()
+        for loop in self.train_function, self.test_function:
+            if isinstance(loop, Loop):
+                loop.begin_pass(self._run)
+
+    @contextlib.contextmanager
+    def _running(self, callbacks: Any, steps: int | None) -> Iterator[None]:
+        outer = self._run
+        self._run = Run(stock_callbacks.any_run_between_steps(callbacks), steps or math.inf)
+        try:
+            yield
+        finally:
+            self._run = outer
+            self._between_passes()

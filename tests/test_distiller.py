@@ -285,4 +285,25 @@ def test_the_steps_can_be_called_directly_and_overridden():
 def test_a_sweep_of_distillers_gets_no_warning_of_retracing(caplog):
     for seed in range(6):
         compiled(mlp(1), mlp(seed + 2)).test_on_batch(normal(4, 6))
-    assert "DirectFunction" not in caplog.text
+    assert "retracing" not in caplog.text
+    for _ in range(6):  # The log does get the warning where it is earned.
+        tf.function(lambda: tf.zeros(()))()
+    assert "retracing" in caplog.text
+
+
+def test_it_is_one_class_that_adds_no_internal_name_to_keras():
+    assert kd.Distiller.__bases__ == (keras.Model,)
+    distiller, plain = compiled(mlp(1), mlp(2)), keras.Sequential([keras.Input((6,)), mlp(2)])
+    plain.compile("sgd", "mse")
+    fit(distiller, X), fit(plain, X, normal(20, CLASSES))
+    added = {name for name in set(dir(distiller)) - set(dir(plain)) if not name.startswith("_")}
+    settings = distiller.get_config().keys() - {"name", "trainable"}
+    assert added == {*settings, "output_names", "save_assets"}
+
+
+def test_a_subclass_may_name_its_own_methods_freely():
+    names = ["prepare", "plan", "with_targets", "fetch_targets", "before_update", "needs_labels"]
+    subclass = type("Mine", (kd.Distiller,), dict.fromkeys(names, lambda self: None))
+    distiller = subclass(mlp(1), mlp(2), kd.losses.SoftTarget())
+    distiller.compile(keras.optimizers.SGD(0.1))
+    assert_close(fit(distiller, X, epochs=2), fit(compiled(mlp(1), mlp(2)), X, epochs=2))

@@ -11,6 +11,7 @@ import tensorflow as tf
 from keras import tree
 
 from keras_kd.common.checks import check_count
+from keras_kd.common.rows import take_rows
 from keras_kd.common.types import Tree
 
 
@@ -53,8 +54,7 @@ def _open(x: Tree, y: Tree, batch_size: int) -> tuple[Iterator[Tree], float | No
             )
         data = tree.map_structure(lambda a: a.tocsr() if scipy.sparse.issparse(a) else a, data)
         starts = range(0, rows, batch_size)
-        sliced = (tree.map_structure(lambda a, i=i: a[i : i + batch_size], data) for i in starts)
-        return sliced, len(starts)
+        return (take_rows(data, slice(i, i + batch_size)) for i in starts), len(starts)
     if y is not None or isinstance(x, list | tuple):
         raise ValueError(
             "Pass arrays as `x` and `y`, or a data set of batches as `x` alone. "

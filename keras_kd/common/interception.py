@@ -71,5 +71,5 @@ def _intercepted(layer_class: type) -> type:
                 call = functools.partial(hook, layer, call)
         return call(*args, **kwargs)
 
-    members = {"__call__": __call__, "__module__": layer_class.__module__}
-    return type(layer_class.__name__, (layer_class,), members)
+    subclass = type(layer_class.__name__, (layer_class,), {"__call__": __call__})
+    return functools.update_wrapper(subclass, layer_class, updated=())  # type: ignore[return-value]

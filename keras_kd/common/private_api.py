@@ -1,5 +1,6 @@
-"""Every private Keras name that the package uses. `tests/test_internals.py` pins each one."""
+"""Every private name of Keras and TensorFlow that the package uses. A test pins each one."""
 
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -46,6 +47,54 @@ def variant(loss: keras.Loss, **changes: Any) -> keras.Loss:
     return twin
 
 
+def flat_call(traced: tf.types.experimental.ConcreteFunction) -> Callable[[Sequence[Tensor]], Tree]:
+    """Calls a trace of dense tensors without checking them against its signature."""
+    call, captures = traced.inference_fn.call_flat, traced.captured_inputs
+    structure = traced.structured_outputs
+    if isinstance(structure, dict) and not any(map(tf.nest.is_nested, structure.values())):
+        keys = sorted(structure)
+        return lambda tensors: dict(zip(keys, call(*tensors, *captures), strict=True))
+    return lambda tensors: tf.nest.pack_sequence_as(structure, call(*tensors, *captures) or ())
+
+
+class EpochData:
+    """The data of a `fit` or `evaluate`, as Keras is about to iterate over it."""
+
+    def __init__(self, iterator: Any) -> None:
+        self._iterator = iterator
+
+    @property
+    def from_arrays(self) -> bool:
+        return type(self._iterator.data_adapter).__name__ == "ArrayDataAdapter"
+
+    @property
+    def dataset(self) -> Any:
+        """A `tf.data.Dataset`, or under a strategy a distributed one."""
+        return self._iterator._distributed_dataset
+
+    @dataset.setter
+    def dataset(self, dataset: Any) -> None:
+        self._iterator._distributed_dataset = dataset
+
+
+class before_callbacks:
+    """Decorates the method of a model that gets the `EpochData` before `on_train_begin`.
+
+    It takes the place of Keras's symbolic build, which averages the replicas' batches, and so
+    fails on uneven batches and on several workers.
+    """
+
+    def __init__(self, method: Callable[[Any, EpochData], None]) -> None:
+        self._method = method
+
+    def __set_name__(self, owner: Any, name: str) -> None:
+        def hook(model: keras.Model, iterator: Any = None, data_batch: Tree = None) -> None:
+            if iterator is not None:
+                self._method(model, EpochData(iterator))
+
+        owner._maybe_symbolic_build = hook
+
+
 class LabelMatch(NamedTuple):
     """One compiled loss, with the labels, output and weights that Keras gives it."""
 
@@ -57,30 +106,30 @@ class LabelMatch(NamedTuple):
     sample_weight: Tensor | None
 
 
-class ModelWithHooks(keras.Model):
-    """A `keras.Model` with a public name for each private piece that the Distiller needs."""
+class Compiled:
+    """The loss and the metrics that a model was compiled with."""
 
-    def before_callbacks(self, batch_spec: Tree) -> None:
-        """Runs when `fit` or `evaluate` has seen the form of its data."""
-        raise NotImplementedError
+    def __init__(self, model: keras.Model) -> None:
+        self._model = model
 
-    def _maybe_symbolic_build(self, iterator: Any = None, data_batch: Tree = None) -> None:
-        # The only point at which Keras shows the data before `on_train_begin`. The stock method
-        # also averages the replicas' batches, which fails on uneven batches and on several workers.
-        if iterator is None:
-            return
-        dataset = iterator._distributed_dataset
-        from_arrays = type(iterator.data_adapter).__name__ == "ArrayDataAdapter"
-        if from_arrays and isinstance(dataset, tf.data.Dataset):
-            # Slicing arrays needs no tuning, and the autotuner stalls the end of short epochs.
-            options = tf.data.Options()
-            options.autotune.enabled = False
-            iterator._distributed_dataset = dataset.with_options(options)
-        self.before_callbacks(dataset.element_spec)
+    @property
+    def has_loss(self) -> bool:
+        return self._model._compile_loss is not None
 
-    def forget_compiled(self) -> None:
-        """Drops the compiled loss and metrics, which `compile(loss=None)` would keep."""
-        self._compile_loss = self._compile_metrics = self.loss = None
+    @property
+    def needs_labels(self) -> bool:
+        return self.has_loss or self._model._compile_metrics is not None
+
+    @property
+    def metrics(self) -> list[keras.Metric]:
+        """The compiled metrics and the layers' own, without Keras's trackers of the loss."""
+        model = self._model
+        trackers = [model._loss_tracker, *getattr(model._compile_loss, "metrics", ())]
+        return [metric for metric in keras.Model.metrics.fget(model) if metric not in trackers]
+
+    def forget(self) -> None:
+        """Drops the loss and the metrics, which `compile(loss=None)` would keep."""
+        self._model._compile_loss = self._model._compile_metrics = self._model.loss = None
 
     def match_labels(self, y: Tree, y_pred: Tree, sample_weight: Tree) -> list[LabelMatch]:
         """Pairs losses, labels and outputs by Keras's own rules, without reducing anything.
@@ -88,7 +137,7 @@ class ModelWithHooks(keras.Model):
         `compute_loss` returns one sum of batch means, from which neither an exact mean over
         uneven replicas nor the kind of each output can be recovered.
         """
-        compiled = self._compile_loss
+        compiled = self._model._compile_loss
         if compiled is None:
             return []
         if not compiled.built:
@@ -105,26 +154,17 @@ class ModelWithHooks(keras.Model):
             return entry._replace(loss=spy)
 
         spies = [spy_on(entry) for entry in compiled._flat_losses]
-        variant(compiled, _flat_losses=spies, _metrics=[None] * len(spies))(
-            y, y_pred, sample_weight
-        )
+        spying = variant(compiled, _flat_losses=spies, _metrics=[None] * len(spies))
+        spying(y, y_pred, sample_weight)
         return matches
 
-    def metrics_besides_losses(self) -> list[keras.Metric]:
-        """The compiled metrics and the layers' own, without Keras's trackers of the loss."""
-        trackers = [self._loss_tracker, *getattr(self._compile_loss, "metrics", ())]
-        return [metric for metric in super().metrics if metric not in trackers]
-
-    def build_compiled_metrics(self, y: Tree, y_pred: Tree) -> None:
+    def build_metrics(self, y: Tree, y_pred: Tree) -> None:
         """Creates the metrics' variables, which a replica's thread must not do."""
-        if self._compile_metrics is not None and not self._compile_metrics.built:
-            self._compile_metrics.build(y, y_pred)
+        metrics = self._model._compile_metrics
+        if metrics is not None and not metrics.built:
+            metrics.build(y, y_pred)
 
-    def update_compiled_metrics(self, y: Tree, y_pred: Tree, sample_weight: Tree) -> None:
+    def update_metrics(self, y: Tree, y_pred: Tree, sample_weight: Tree) -> None:
         """`compute_metrics`, without reading the results back."""
-        if self._compile_metrics is not None:
-            self._compile_metrics.update_state(y, y_pred, sample_weight)
-
-    @property
-    def needs_labels(self) -> bool:
-        return self._compile_loss is not None or self._compile_metrics is not None
+        if self._model._compile_metrics is not None:
+            self._model._compile_metrics.update_state(y, y_pred, sample_weight)

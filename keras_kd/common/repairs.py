@@ -1,14 +1,19 @@
-"""Follow padding masks through recurrent layers, which drop them in Keras 3.16."""
+"""Repairs of faults in Keras and TensorFlow. For each, a test fails once the fault is mended.
+
+Those that only show under a strategy are in `distribute/replicas.py`.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
+import numpy as np
+import tensorflow as tf
 from keras import tree
 
 from keras_kd.common.interception import all_layers, intercept
-from keras_kd.common.private_api import mask_of
+from keras_kd.common.private_api import EpochData, mask_of
 from keras_kd.common.types import Tensor, Tree
 
 
@@ -16,8 +21,8 @@ from keras_kd.common.types import Tensor, Tree
 def follow_masks(model: keras.Model) -> Iterator[Callable[[Tensor], Tensor | None]]:
     """Yields a function that gives the mask of any tensor made inside the block.
 
-    A recurrent layer still computes its output's mask, but does not attach it. The masks are
-    kept on the side, because attaching them would make later layers behave differently in
+    In Keras 3.16 a recurrent layer computes its output's mask, but does not attach it. The masks
+    are kept on the side, because attaching them would make later layers behave differently in
     training than in the exported student.
     """
     dropped: dict[int, tuple[Tensor, Tensor]] = {}  # Holds the tensor, so its id stays taken.
@@ -44,3 +49,16 @@ def follow_masks(model: keras.Model) -> Iterator[Callable[[Tensor], Tensor | Non
     carriers = [x for x in layers if x.supports_masking and not isinstance(x, keras.Model)]
     with intercept(recurrent + carriers if recurrent else [], follow):
         yield find
+
+
+def empty_labels(sample_weight: Tree) -> Tree:
+    """Labels of no width. Keras drops the sample weights of arrays that come with none."""
+    return tree.map_structure(lambda w: np.zeros((len(w), 0), "float32"), sample_weight)
+
+
+def slice_arrays_untuned(data: EpochData) -> None:
+    """Slicing arrays needs no tuning, and `tf.data`'s autotuner stalls the end of short epochs."""
+    if data.from_arrays and isinstance(data.dataset, tf.data.Dataset):
+        options = tf.data.Options()
+        options.autotune.enabled = False
+        data.dataset = data.dataset.with_options(options)

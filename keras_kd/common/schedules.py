@@ -31,6 +31,10 @@ def check_temperature(value: Any) -> Schedulable:
     return check("temperature", value, "above 0", lambda t: t > 0)
 
 
+def check_alpha(value: Any) -> Schedulable:
+    return check("student_loss_weight", value, "from 0 to 1", lambda alpha: 0 <= alpha <= 1)
+
+
 def check_weight(name: str, value: Any, allowed: str = "of at least 0") -> Schedulable:
     return check(name, value, allowed, lambda w: w >= 0)
 

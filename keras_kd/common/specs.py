@@ -26,3 +26,7 @@ def can_build_on(spec: Any, every_size: bool) -> bool:
         return False
     needed = shape[1:] if every_size else shape[1:][-1:] if spec.dtype.is_floating else shape[:0]
     return needed.is_fully_defined()
+
+
+def holds_strings(x: Tree) -> bool:
+    return any(getattr(leaf, "dtype", None) == tf.string for leaf in tree.flatten(x))

@@ -1,6 +1,6 @@
 """All that differs under a `tf.distribute` strategy."""
 
-from keras_kd.distribute.batches import counted_rows, local_spec, rows_of, split
+from keras_kd.distribute.batches import counted_rows, local_spec, split
 from keras_kd.distribute.functions import Mode, on_replicas, predict_function, step_function
 from keras_kd.distribute.replicas import (
     apply,
@@ -10,7 +10,7 @@ from keras_kd.distribute.replicas import (
     total,
 )
 from keras_kd.distribute.support import check
-from keras_kd.distribute.workers import is_chief, wait_for_workers, worker_callbacks
+from keras_kd.distribute.workers import destination, wait_for_workers, worker_callbacks
 
 __all__ = [
     "Mode",
@@ -18,13 +18,12 @@ __all__ = [
     "average_statistics",
     "check",
     "counted_rows",
-    "is_chief",
+    "destination",
     "local_spec",
     "on_global_batch",
     "on_replicas",
     "own_added_losses",
     "predict_function",
-    "rows_of",
     "split",
     "step_function",
     "total",

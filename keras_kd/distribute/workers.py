@@ -1,13 +1,17 @@
 """Several processes: who the chief is, what they tell each other, and who writes files."""
 
+import contextlib
 import itertools
+import os
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_kd.common.files import atomic_write
 from keras_kd.common.types import Strategy, Tree
 
 
@@ -55,6 +59,22 @@ def from_every_worker(strategy: Strategy, batch: Tree) -> list[Tree]:
         columns.append([tf.io.parse_tensor(x, leaf.dtype) for x in received])
     rows = zip(*columns, strict=False)
     return [tf.nest.pack_sequence_as(batch, row, expand_composites=True) for row in rows]
+
+
+@contextlib.contextmanager
+def destination(path: str | os.PathLike, strategy: Strategy, atomic: bool = True) -> Iterator[str]:
+    """Yields the path at which this worker should write what belongs at `path`.
+
+    Every worker has to write, because saving reads metrics that are summed over all of them.
+    """
+    if not is_chief(strategy):
+        with tempfile.TemporaryDirectory() as scratch:
+            yield str(Path(scratch, Path(path).name))
+    elif atomic:
+        with atomic_write(path) as staged:
+            yield staged
+    else:
+        yield os.fspath(path)
 
 
 def worker_callbacks(strategy: Strategy, callbacks: Sequence[keras.callbacks.Callback]) -> list:

@@ -18,7 +18,17 @@ class AttentionTransfer(DistillationLoss):
     Args:
         teacher_layer: The teacher's tap, with at least one axis of positions.
         student_layer: The student's tap.
-        **kwargs: `weight` and `name`.
+        weight: The term's factor: a number, a Keras schedule or `"auto"`.
+        name: The term's key in the logs.
+
+    Example:
+
+    ```python
+    losses = [kd.losses.Blend(), kd.losses.AttentionTransfer("stage2", "stage2", weight="auto")]
+    distiller = kd.Distiller(teacher, student, losses)
+    distiller.compile("adam", loss)
+    distiller.fit(x, y)
+    ```
     """
 
     def summarize(self, teacher: Tensor) -> Tensor:

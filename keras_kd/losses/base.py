@@ -3,31 +3,41 @@
 import inspect
 import re
 from collections.abc import Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeAlias
 
 import keras
 
 from keras_kd.common import schedules
-from keras_kd.common.types import Tensor, Tree
-from keras_kd.probing.taps import Tap
+from keras_kd.common.types import Tap, Tensor, Tree
+
+Weight: TypeAlias = schedules.Schedulable | str  # The only string is "auto".
 
 
 class DistillationLoss(keras.layers.Layer):
     """Compares a tensor of the student with one of the teacher. It never sees a model.
 
-    Features arrive in float32 with their channels last. A subclass implements `call`:
-
-    ```python
-    class AbsoluteError(kd.losses.DistillationLoss):
-        def call(self, student, summary):
-            return keras.ops.mean(keras.ops.abs(student - summary), axis=-1)
-    ```
+    Features arrive in float32 with their channels last. A subclass implements `call`, and may
+    move the teacher's half of the work into `summarize`, whose result is cached.
 
     Args:
         teacher_layer: The teacher's tap, or a tuple of taps. `None` is the model's output.
         student_layer: Likewise for the student.
         weight: The term's factor in the total loss: a number, a Keras schedule, or `"auto"`.
         name: The term's key in the logs. By default, the class's name in snake case.
+        **kwargs: For `keras.Layer`.
+
+    Example:
+
+    ```python
+    class AbsoluteError(kd.losses.DistillationLoss):
+        def call(self, student, summary):
+            return keras.ops.mean(keras.ops.abs(student - summary), axis=-1)
+
+
+    distiller = kd.Distiller(teacher, student, AbsoluteError())
+    distiller.compile("adam")
+    distiller.fit(x)
+    ```
     """
 
     # Arguments that are saved as they are now, should the attribute have been set since.
@@ -35,18 +45,12 @@ class DistillationLoss(keras.layers.Layer):
     # Whether `call` needs the rows of all replicas, and a `mask` of those that count.
     compares_rows: ClassVar[bool] = False
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        loss = super().__new__(cls, *args, **kwargs)
-        names = list(inspect.signature(cls.__init__).parameters)[1:]
-        object.__setattr__(loss, "_arguments", dict(zip(names, args, strict=False)) | kwargs)
-        return loss
-
     def __init__(
         self,
         teacher_layer: Tap | Sequence[Tap] = None,
         student_layer: Tap | Sequence[Tap] = None,
         *,
-        weight: schedules.Schedulable | str = 1.0,
+        weight: Weight = 1.0,
         name: str | None = None,
         **kwargs: Any,
     ) -> None:
@@ -60,6 +64,14 @@ class DistillationLoss(keras.layers.Layer):
         if not (isinstance(weight, str) and weight == "auto"):
             weight = schedules.check_weight("weight", weight, allowed='of at least 0, "auto"')
         self.weight = weight
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        loss = super().__new__(cls, *args, **kwargs)
+        names = list(inspect.signature(cls.__init__).parameters)[1:]
+        object.__setattr__(loss, "_arguments", dict(zip(names, args, strict=False)) | kwargs)
+        return loss
+
+    vars(__new__)["__wrapped__"] = __init__  # So that `help` shows the real signature.
 
     def summarize(self, teacher: Tree) -> Tree:
         """The teacher's half of the loss, which the Distiller may cache.

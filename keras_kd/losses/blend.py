@@ -6,7 +6,8 @@ import keras
 from keras import ops
 
 from keras_kd.common import schedules
-from keras_kd.common.types import Tensor
+from keras_kd.common.types import Tap, Tensor
+from keras_kd.losses.base import Weight
 from keras_kd.losses.logits import LogitLoss, centred, kl_divergence
 
 # Added to the variance of the probabilities, in units of their squared mean. Without it a new
@@ -29,7 +30,15 @@ class Blend(LogitLoss):
     Args:
         temperature: T.
         correlation_weight: b. Both may be Keras schedules.
-        **kwargs: `output`, `head`, `standardize`, `weight` and `name`. See `LogitLoss`.
+        output, head, standardize, weight, name: See `LogitLoss`.
+
+    Example:
+
+    ```python
+    distiller = kd.Distiller(teacher, student, kd.losses.Blend(temperature=2.0))
+    distiller.compile("adam", loss)
+    distiller.fit(x, y)
+    ```
     """
 
     settings = (*LogitLoss.settings, "temperature", "correlation_weight")
@@ -38,9 +47,17 @@ class Blend(LogitLoss):
         self,
         temperature: schedules.Schedulable = 4.0,
         correlation_weight: schedules.Schedulable = 2.0,
+        *,
+        output: Tap | tuple[Tap, Tap] = None,
+        head: str | None = None,
+        standardize: bool = False,
+        weight: Weight = 1.0,
+        name: str | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
+        super().__init__(
+            output=output, head=head, standardize=standardize, weight=weight, name=name, **kwargs
+        )
         self.temperature = schedules.check_temperature(temperature)
         self.correlation_weight = schedules.check_weight("correlation_weight", correlation_weight)
 

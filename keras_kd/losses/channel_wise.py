@@ -6,11 +6,11 @@ import keras
 from keras import ops
 
 from keras_kd.common import schedules
-from keras_kd.common.types import Tensor
+from keras_kd.common.types import Tap, Tensor
 from keras_kd.losses import maps
 from keras_kd.losses.adapted import AdaptedLoss
+from keras_kd.losses.base import Weight
 from keras_kd.losses.logits import kl_divergence
-from keras_kd.probing.taps import Tap
 
 
 @keras.saving.register_keras_serializable("keras_kd")
@@ -24,7 +24,17 @@ class ChannelWise(AdaptedLoss):
         teacher_layer: The teacher's tap, with at least one axis of positions. `None` is its output.
         student_layer: The student's tap.
         temperature: T, a number or a Keras schedule.
-        **kwargs: `weight` and `name`.
+        weight: The term's factor: a number, a Keras schedule or `"auto"`.
+        name: The term's key in the logs.
+
+    Example:
+
+    ```python
+    losses = [kd.losses.Blend(), kd.losses.ChannelWise("stage2", "stage2", weight="auto")]
+    distiller = kd.Distiller(teacher, student, losses)
+    distiller.compile("adam", loss)
+    distiller.fit(x, y)
+    ```
     """
 
     settings = (*AdaptedLoss.settings, "temperature")
@@ -34,9 +44,12 @@ class ChannelWise(AdaptedLoss):
         teacher_layer: Tap = None,
         student_layer: Tap = None,
         temperature: schedules.Schedulable = 4.0,
+        *,
+        weight: Weight = 1.0,
+        name: str | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(teacher_layer, student_layer, **kwargs)
+        super().__init__(teacher_layer, student_layer, weight=weight, name=name, **kwargs)
         self.temperature = schedules.check_temperature(temperature)
 
     def call(

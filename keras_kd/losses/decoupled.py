@@ -6,7 +6,8 @@ import keras
 from keras import ops
 
 from keras_kd.common import schedules
-from keras_kd.common.types import Tensor
+from keras_kd.common.types import Tap, Tensor
+from keras_kd.losses.base import Weight
 from keras_kd.losses.logits import LogitLoss, kl_divergence, mean_over_labels
 
 _RULED_OUT = -1e30  # Finite, so that a row of nothing else gives no NaN.
@@ -25,7 +26,15 @@ class Decoupled(LogitLoss):
         target_weight: a.
         non_target_weight: b. The paper uses 2 to 8, more for a surer teacher, with a warm-up.
             All three may be Keras schedules.
-        **kwargs: `output`, `head`, `standardize`, `weight` and `name`. See `LogitLoss`.
+        output, head, standardize, weight, name: See `LogitLoss`.
+
+    Example:
+
+    ```python
+    distiller = kd.Distiller(teacher, student, kd.losses.Decoupled(non_target_weight=8.0))
+    distiller.compile("adam", loss)
+    distiller.fit(x, y)
+    ```
     """
 
     settings = (*LogitLoss.settings, "temperature", "target_weight", "non_target_weight")
@@ -35,9 +44,17 @@ class Decoupled(LogitLoss):
         temperature: schedules.Schedulable = 4.0,
         target_weight: schedules.Schedulable = 1.0,
         non_target_weight: schedules.Schedulable = 2.0,
+        *,
+        output: Tap | tuple[Tap, Tap] = None,
+        head: str | None = None,
+        standardize: bool = False,
+        weight: Weight = 1.0,
+        name: str | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
+        super().__init__(
+            output=output, head=head, standardize=standardize, weight=weight, name=name, **kwargs
+        )
         self.temperature = schedules.check_temperature(temperature)
         self.target_weight = schedules.check_weight("target_weight", target_weight)
         self.non_target_weight = schedules.check_weight("non_target_weight", non_target_weight)

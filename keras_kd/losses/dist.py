@@ -6,8 +6,9 @@ import keras
 from keras import ops
 
 from keras_kd.common import schedules
-from keras_kd.common.types import Tensor
+from keras_kd.common.types import Tap, Tensor
 from keras_kd.losses import maps
+from keras_kd.losses.base import Weight
 from keras_kd.losses.logits import LogitLoss, centred
 
 
@@ -23,7 +24,15 @@ class DIST(LogitLoss):
         temperature: T.
         inter_class_weight: b.
         intra_class_weight: g. All three may be Keras schedules.
-        **kwargs: `output`, `head`, `standardize`, `weight` and `name`. See `LogitLoss`.
+        output, head, standardize, weight, name: See `LogitLoss`.
+
+    Example:
+
+    ```python
+    distiller = kd.Distiller(teacher, student, kd.losses.DIST())
+    distiller.compile("adam", loss)
+    distiller.fit(x, y)
+    ```
     """
 
     settings = (*LogitLoss.settings, "temperature", "inter_class_weight", "intra_class_weight")
@@ -34,9 +43,17 @@ class DIST(LogitLoss):
         temperature: schedules.Schedulable = 4.0,
         inter_class_weight: schedules.Schedulable = 2.0,
         intra_class_weight: schedules.Schedulable = 2.0,
+        *,
+        output: Tap | tuple[Tap, Tap] = None,
+        head: str | None = None,
+        standardize: bool = False,
+        weight: Weight = 1.0,
+        name: str | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
+        super().__init__(
+            output=output, head=head, standardize=standardize, weight=weight, name=name, **kwargs
+        )
         self.temperature = schedules.check_temperature(temperature)
         self.inter_class_weight = schedules.check_weight("inter_class_weight", inter_class_weight)
         self.intra_class_weight = schedules.check_weight("intra_class_weight", intra_class_weight)

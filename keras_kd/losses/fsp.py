@@ -6,10 +6,9 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_kd.common.types import Shape, Tensor
+from keras_kd.common.types import Shape, Tap, Tensor
 from keras_kd.losses import maps
-from keras_kd.losses.base import DistillationLoss
-from keras_kd.probing.taps import Tap
+from keras_kd.losses.base import DistillationLoss, Weight
 
 
 @keras.saving.register_keras_serializable("keras_kd")
@@ -23,16 +22,39 @@ class FSP(DistillationLoss):
     Args:
         teacher_layers: The teacher's two taps.
         student_layers: The student's two taps.
-        **kwargs: `weight` and `name`.
+        weight: The term's factor: a number, a Keras schedule or `"auto"`.
+        name: The term's key in the logs.
+
+    Example:
+
+    ```python
+    flow = kd.losses.FSP(("stage1", "stage2"), ("stage1", "stage2"))
+    distiller = kd.Distiller(teacher, student, flow)
+    distiller.compile("adam")
+    distiller.fit(x)  # The first stage needs no labels.
+    student.compile("adam", loss)
+    student.fit(x, y)
+    ```
     """
 
     def __init__(
-        self, teacher_layers: Sequence[Tap], student_layers: Sequence[Tap], **kwargs: Any
+        self,
+        teacher_layers: Sequence[Tap],
+        student_layers: Sequence[Tap],
+        *,
+        weight: Weight = 1.0,
+        name: str | None = None,
+        **kwargs: Any,
     ) -> None:
-        for name, pair in ("teacher_layers", teacher_layers), ("student_layers", student_layers):
+        for argument, pair in (
+            ("teacher_layers", teacher_layers),
+            ("student_layers", student_layers),
+        ):
             if not isinstance(pair, list | tuple) or len(pair) != 2:
-                raise ValueError(f"`{name}` must be a pair of taps. Received: {name}={pair!r}")
-        super().__init__(teacher_layers, student_layers, **kwargs)
+                raise ValueError(
+                    f"`{argument}` must be a pair of taps. Received: {argument}={pair!r}"
+                )
+        super().__init__(teacher_layers, student_layers, weight=weight, name=name, **kwargs)
 
     def build(self, student_shape: Sequence[Shape], summary_shape: Shape) -> None:
         self.row_adapter = self._adapter("row_adapter", student_shape[0][-1], summary_shape[1])

@@ -6,10 +6,10 @@ import keras
 from keras import ops
 
 from keras_kd.common.checks import check_choice
-from keras_kd.common.types import Tensor
+from keras_kd.common.types import Tap, Tensor
 from keras_kd.losses import maps
 from keras_kd.losses.adapted import AdaptedLoss
-from keras_kd.probing.taps import Tap
+from keras_kd.losses.base import Weight
 
 
 @keras.saving.register_keras_serializable("keras_kd")
@@ -24,7 +24,17 @@ class Hint(AdaptedLoss):
         teacher_layer: The teacher's tap. `None` is its output.
         student_layer: The student's tap. `None` is its output.
         distance: `"mse"`, the mean squared difference, or `"cosine"`, 1 minus the similarity.
-        **kwargs: `weight` and `name`.
+        weight: The term's factor: a number, a Keras schedule or `"auto"`.
+        name: The term's key in the logs.
+
+    Example:
+
+    ```python
+    losses = [kd.losses.Blend(), kd.losses.Hint("stage3", "stage3", weight="auto")]
+    distiller = kd.Distiller(teacher, student, losses)
+    distiller.compile("adam", loss)
+    distiller.fit(x, y)
+    ```
     """
 
     settings = (*AdaptedLoss.settings, "distance")
@@ -34,9 +44,12 @@ class Hint(AdaptedLoss):
         teacher_layer: Tap = None,
         student_layer: Tap = None,
         distance: str = "mse",
+        *,
+        weight: Weight = 1.0,
+        name: str | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(teacher_layer, student_layer, **kwargs)
+        super().__init__(teacher_layer, student_layer, weight=weight, name=name, **kwargs)
         self.distance = check_choice("distance", distance, ("mse", "cosine"))
 
     def call(self, student: Tensor, summary: Tensor) -> Tensor:

@@ -6,10 +6,9 @@ from typing import Any
 from keras import ops
 
 from keras_kd.common.checks import check_choice
-from keras_kd.common.types import Shape, Tensor, Tree
+from keras_kd.common.types import Shape, Tap, Tensor, Tree
 from keras_kd.losses import maps
-from keras_kd.losses.base import DistillationLoss
-from keras_kd.probing.taps import Tap
+from keras_kd.losses.base import DistillationLoss, Weight
 
 
 class LogitLoss(DistillationLoss):
@@ -27,7 +26,22 @@ class LogitLoss(DistillationLoss):
         standardize: Shift and scale each example's logits to mean 0 and variance 1 first, so
             that the student need not match the teacher's confidence (Sun et al. 2024, "Logit
             Standardization in Knowledge Distillation"). It needs three classes or more.
-        **kwargs: `weight` and `name`.
+        weight: The term's factor: a number, a Keras schedule or `"auto"`.
+        name: The term's key in the logs.
+
+    Example:
+
+    ```python
+    class TotalVariation(kd.losses.LogitLoss):
+        def compare(self, student, teacher, step):
+            gaps = keras.ops.softmax(student) - keras.ops.softmax(teacher)
+            return keras.ops.sum(keras.ops.abs(gaps), axis=-1) / 2
+
+
+    distiller = kd.Distiller(teacher, student, TotalVariation())
+    distiller.compile("adam")
+    distiller.fit(x)
+    ```
     """
 
     settings = (*DistillationLoss.settings, "head", "standardize")
@@ -39,6 +53,8 @@ class LogitLoss(DistillationLoss):
         output: Tap | tuple[Tap, Tap] = None,
         head: str | None = None,
         standardize: bool = False,
+        weight: Weight = 1.0,
+        name: str | None = None,
         **kwargs: Any,
     ) -> None:
         pair = output if isinstance(output, list | tuple) else (output, output)
@@ -47,7 +63,7 @@ class LogitLoss(DistillationLoss):
                 "`output` must name one output, or the teacher's and the student's. "
                 f"Received: output={output!r}"
             )
-        super().__init__(*pair, **kwargs)
+        super().__init__(*pair, weight=weight, name=name, **kwargs)
         self.head = check_choice("head", head, (None, "softmax", "sigmoid"))
         self.standardize = check_choice("standardize", standardize, (False, True))
 

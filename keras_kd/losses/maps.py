@@ -66,16 +66,15 @@ def unit_vectors(x: Tensor, axis: int) -> Tensor:
 
 
 def resize(maps: Tensor, sizes: Sequence[Tensor]) -> Tensor:
-    """Interpolates linearly along each axis, with pixel centres as in `tf.image.resize`."""
+    """Interpolates linearly along each axis."""
     for axis, (old, new) in enumerate(zip(sizes_of(maps), sizes, strict=True), start=1):
         if _known_equal(old, new):
             continue
-        stretch = ops.cast(old, "float32") / ops.cast(new, "float32")
-        centres = ops.maximum((ops.cast(ops.arange(new), "float32") + 0.5) * stretch - 0.5, 0.0)
-        below = ops.cast(centres, "int32")
-        above = ops.minimum(below + 1, old - 1)
-        share = ops.reshape(centres % 1.0, (-1,) + (1,) * (len(maps.shape) - axis - 1))
-        maps = (1 - share) * ops.take(maps, below, axis) + share * ops.take(maps, above, axis)
+        # As the height of an image, whose width is one and whose channels are all later axes.
+        shape = ops.shape(maps)
+        columns = ops.reshape(maps, (math.prod(shape[:axis]), old, 1, math.prod(shape[axis + 1 :])))
+        columns = ops.image.resize(columns, (new, 1), data_format="channels_last")
+        maps = ops.reshape(columns, (*shape[:axis], new, *shape[axis + 1 :]))
     return maps
 
 
@@ -95,7 +94,10 @@ def max_pool_to(maps: Tensor, sizes: Sequence[Tensor]) -> Tensor:
 
 
 def mean_pool_to(maps: Tensor, sizes: Sequence[int]) -> Tensor:
-    """Averages down to `sizes`, over the windows of `max_pool_to`."""
+    """Averages down to `sizes`, over the windows of `max_pool_to`.
+
+    Keras's adaptive pooling would need sizes that are known while tracing.
+    """
     for axis, (old, new) in enumerate(zip(sizes_of(maps), sizes, strict=True), start=1):
         first, last = _windows(old, new)
         inside = ops.cast((first <= ops.arange(old)) & (ops.arange(old) <= last), "float32")

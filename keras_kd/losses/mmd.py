@@ -8,10 +8,9 @@ import keras
 from keras import ops
 
 from keras_kd.common.checks import check_choice, check_count
-from keras_kd.common.types import Tensor
+from keras_kd.common.types import Tap, Tensor
 from keras_kd.losses import maps
-from keras_kd.losses.base import DistillationLoss
-from keras_kd.probing.taps import Tap
+from keras_kd.losses.base import DistillationLoss, Weight
 
 
 @keras.saving.register_keras_serializable("keras_kd")
@@ -31,7 +30,17 @@ class MMD(DistillationLoss):
         offset: Of the polynomial kernel.
         sigma: Of the Gaussian kernel. By default the example's mean distance between a teacher's
             and a student's channel, held constant in the gradient.
-        **kwargs: `weight` and `name`.
+        weight: The term's factor: a number, a Keras schedule or `"auto"`.
+        name: The term's key in the logs.
+
+    Example:
+
+    ```python
+    losses = [kd.losses.Blend(), kd.losses.MMD("stage2", "stage2", weight="auto")]
+    distiller = kd.Distiller(teacher, student, losses)
+    distiller.compile("adam", loss)
+    distiller.fit(x, y)
+    ```
     """
 
     settings = (*DistillationLoss.settings, "kernel", "degree", "offset", "sigma")
@@ -44,9 +53,12 @@ class MMD(DistillationLoss):
         degree: int = 2,
         offset: float = 0.0,
         sigma: float | None = None,
+        *,
+        weight: Weight = 1.0,
+        name: str | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(teacher_layer, student_layer, **kwargs)
+        super().__init__(teacher_layer, student_layer, weight=weight, name=name, **kwargs)
         self.kernel = check_choice("kernel", kernel, ("linear", "polynomial", "gaussian"))
         if not (isinstance(offset, numbers.Real) and offset >= 0):
             raise ValueError(f"`offset` must be at least 0. Received: offset={offset!r}")

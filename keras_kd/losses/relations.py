@@ -6,10 +6,9 @@ import keras
 from keras import ops
 
 from keras_kd.common import schedules
-from keras_kd.common.types import Tensor
+from keras_kd.common.types import Tap, Tensor
 from keras_kd.losses import maps
-from keras_kd.losses.base import DistillationLoss
-from keras_kd.probing.taps import Tap
+from keras_kd.losses.base import DistillationLoss, Weight
 
 _ROUNDING = 1e-6  # Of a squared distance, as a share of the two squared norms.
 
@@ -27,7 +26,17 @@ class Relational(DistillationLoss):
         teacher_layer: The teacher's tap, usually its last hidden vector.
         student_layer: The student's tap, of any shape.
         angle_weight: Of the angles, relative to the distances. 0 lifts the limit.
-        **kwargs: `weight` and `name`.
+        weight: The term's factor: a number, a Keras schedule or `"auto"`.
+        name: The term's key in the logs.
+
+    Example:
+
+    ```python
+    losses = [kd.losses.Blend(), kd.losses.Relational("pooled", "pooled", weight="auto")]
+    distiller = kd.Distiller(teacher, student, losses)
+    distiller.compile("adam", loss)
+    distiller.fit(x, y)
+    ```
     """
 
     settings = (*DistillationLoss.settings, "angle_weight")
@@ -38,9 +47,12 @@ class Relational(DistillationLoss):
         teacher_layer: Tap = None,
         student_layer: Tap = None,
         angle_weight: schedules.Schedulable = 2.0,
+        *,
+        weight: Weight = 1.0,
+        name: str | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(teacher_layer, student_layer, **kwargs)
+        super().__init__(teacher_layer, student_layer, weight=weight, name=name, **kwargs)
         self.angle_weight = schedules.check_weight("angle_weight", angle_weight)
 
     def check_batch_size(self, rows: int) -> None:
@@ -74,7 +86,17 @@ class SimilarityPreserving(DistillationLoss):
     Args:
         teacher_layer: The teacher's tap.
         student_layer: The student's tap, of any shape.
-        **kwargs: `weight` and `name`.
+        weight: The term's factor: a number, a Keras schedule or `"auto"`.
+        name: The term's key in the logs.
+
+    Example:
+
+    ```python
+    losses = [kd.losses.Blend(), kd.losses.SimilarityPreserving("stage3", "stage3", weight="auto")]
+    distiller = kd.Distiller(teacher, student, losses)
+    distiller.compile("adam", loss)
+    distiller.fit(x, y)
+    ```
     """
 
     compares_rows = True

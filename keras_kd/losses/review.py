@@ -6,10 +6,9 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_kd.common.types import Shape, Tensor
+from keras_kd.common.types import Shape, Tap, Tensor
 from keras_kd.losses import maps
-from keras_kd.losses.base import DistillationLoss
-from keras_kd.probing.taps import Tap
+from keras_kd.losses.base import DistillationLoss, Weight
 
 _GRIDS = (4, 2, 1)
 
@@ -26,11 +25,27 @@ class Review(DistillationLoss):
     Args:
         teacher_layers: The teacher's image maps, from the first stage to the last.
         student_layers: As many of the student's.
-        **kwargs: `weight` and `name`.
+        weight: The term's factor: a number, a Keras schedule or `"auto"`.
+        name: The term's key in the logs.
+
+    Example:
+
+    ```python
+    stages = ["stage1", "stage2", "stage3"]
+    distiller = kd.Distiller(teacher, student, kd.losses.Review(stages, stages, weight="auto"))
+    distiller.compile("adam", loss)
+    distiller.fit(x, y)
+    ```
     """
 
     def __init__(
-        self, teacher_layers: Sequence[Tap], student_layers: Sequence[Tap], **kwargs: Any
+        self,
+        teacher_layers: Sequence[Tap],
+        student_layers: Sequence[Tap],
+        *,
+        weight: Weight = 1.0,
+        name: str | None = None,
+        **kwargs: Any,
     ) -> None:
         lists = all(isinstance(x, list | tuple) for x in (teacher_layers, student_layers))
         if not lists or len(teacher_layers) != len(student_layers):
@@ -38,7 +53,7 @@ class Review(DistillationLoss):
                 "`teacher_layers` and `student_layers` must be lists of as many taps. "
                 f"Received: {teacher_layers!r} and {student_layers!r}"
             )
-        super().__init__(teacher_layers, student_layers, **kwargs)
+        super().__init__(teacher_layers, student_layers, weight=weight, name=name, **kwargs)
 
     def build(self, student_shape: Sequence[Shape], summary_shape: Sequence[Shape]) -> None:
         if any(len(shape) != 4 for shape in (*student_shape, *summary_shape)):

@@ -7,7 +7,8 @@ from keras import ops
 
 from keras_kd.common import schedules
 from keras_kd.common.checks import check_count
-from keras_kd.common.types import Tensor, Tree
+from keras_kd.common.types import Tap, Tensor, Tree
+from keras_kd.losses.base import Weight
 from keras_kd.losses.logits import LogitLoss, centred, kl_divergence
 
 
@@ -19,15 +20,34 @@ class SoftTarget(LogitLoss):
         temperature: T, a number or a Keras schedule.
         top_k: Keep only the teacher's k largest logits, and give its other classes no
             probability. This changes the loss; it lets very wide outputs fit in the cache.
-        **kwargs: `output`, `head`, `standardize`, `weight` and `name`. See `LogitLoss`.
+        output, head, standardize, weight, name: See `LogitLoss`.
+
+    Example:
+
+    ```python
+    distiller = kd.Distiller(teacher, student, kd.losses.SoftTarget(temperature=4.0))
+    distiller.compile("adam", loss)
+    distiller.fit(x, y)
+    ```
     """
 
     settings = (*LogitLoss.settings, "temperature", "top_k")
 
     def __init__(
-        self, temperature: schedules.Schedulable = 4.0, *, top_k: int | None = None, **kwargs: Any
+        self,
+        temperature: schedules.Schedulable = 4.0,
+        *,
+        top_k: int | None = None,
+        output: Tap | tuple[Tap, Tap] = None,
+        head: str | None = None,
+        standardize: bool = False,
+        weight: Weight = 1.0,
+        name: str | None = None,
+        **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
+        super().__init__(
+            output=output, head=head, standardize=standardize, weight=weight, name=name, **kwargs
+        )
         self.temperature = schedules.check_temperature(temperature)
         self.top_k = None if top_k is None else check_count("top_k", top_k)
 
@@ -65,7 +85,15 @@ class LogitMatching(LogitLoss):
     """Half the mean squared difference of the centred logits: `SoftTarget`'s limit as T grows.
 
     Args:
-        **kwargs: `output`, `head`, `standardize`, `weight` and `name`. See `LogitLoss`.
+        output, head, standardize, weight, name: See `LogitLoss`.
+
+    Example:
+
+    ```python
+    distiller = kd.Distiller(teacher, student, kd.losses.LogitMatching())
+    distiller.compile("adam")
+    distiller.fit(x)
+    ```
     """
 
     temperature = None  # Infinite.

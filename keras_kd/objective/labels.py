@@ -5,31 +5,17 @@ from typing import NamedTuple
 
 import keras
 import tensorflow as tf
-from keras import losses
+from keras import tree
 
 from keras_kd import distribute
-from keras_kd.common.private_api import LabelMatch, attach_mask, mask_of, variant
-from keras_kd.common.types import Tensor
-from keras_kd.objective import reduction as weighting
+from keras_kd.common.classes import class_numbers
+from keras_kd.common.private_api import Compiled, LabelMatch, attach_mask, mask_of, variant
+from keras_kd.common.types import Task, Tensor, Tree
+from keras_kd.objective import reduction
 from keras_kd.objective.reduction import Sum
 from keras_kd.probing.heads import Head
-from keras_kd.probing.probe import Port, Readings
-
-_TASKS = {
-    losses.binary_crossentropy: "sigmoid",
-    losses.binary_focal_crossentropy: "sigmoid",
-    losses.categorical_crossentropy: "softmax",
-    losses.categorical_focal_crossentropy: "softmax",
-    losses.sparse_categorical_crossentropy: "softmax",
-    losses.cosine_similarity: "regression",
-    losses.huber: "regression",
-    losses.log_cosh: "regression",
-    losses.mean_absolute_error: "regression",
-    losses.mean_absolute_percentage_error: "regression",
-    losses.mean_squared_error: "regression",
-    losses.mean_squared_logarithmic_error: "regression",
-    losses.poisson: "regression",
-}
+from keras_kd.probing.records import TapInfo, TapTable, TapValues
+from keras_kd.probing.tasks import task_of_loss
 
 
 class LabelLoss(NamedTuple):
@@ -38,13 +24,12 @@ class LabelLoss(NamedTuple):
     name: str
     loss: keras.Loss
     weight: float
-    output: Port | None  # `None` where the loss takes several outputs at once.
+    output: TapInfo | None  # `None` where the loss takes several outputs at once.
     label_index: int | None
 
     @property
-    def task(self) -> str | None:
-        """`"softmax"`, `"sigmoid"`, `"regression"`, or `None` for a loss that does not say."""
-        return _TASKS.get(getattr(self.loss, "fn", None))
+    def task(self) -> Task | None:
+        return task_of_loss(self.loss)
 
     @property
     def from_logits(self) -> bool:
@@ -58,8 +43,8 @@ class LabelLoss(NamedTuple):
     def _config(self) -> dict:
         return self.loss.get_config() if self.task else {}
 
-    def is_on(self, port: Port) -> bool:
-        return self.output is not None and self.output.output_index == port.output_index
+    def is_on(self, tap: TapInfo) -> bool:
+        return self.output is not None and self.output.output_index == tap.output_index
 
     def check(self) -> None:
         """Raises if the loss would read logits as probabilities."""
@@ -71,39 +56,55 @@ class LabelLoss(NamedTuple):
                 "such as `keras.losses.SparseCategoricalCrossentropy(from_logits=True)`."
             )
 
-    def with_logits(self, match: LabelMatch, readings: Readings) -> LabelMatch:
+    def with_logits(self, match: LabelMatch, values: TapValues) -> LabelMatch:
         """Undoes the output's head if the loss expects logits. Keras loses them at any cast."""
         if not (self.from_logits and self.output and self.output.head.value == self.task):
             return match
-        reading = readings[self.output.key]
-        logits = self.output.raw_logits(reading)
-        attach_mask(logits, reading.mask)
+        logits = self.output.raw_logits(values)
+        attach_mask(logits, values[self.output.key].mask)
         return match._replace(y_pred=logits)
 
 
-def compiled_task(model: keras.Model) -> str | None:
-    """`LabelLoss.task` of the loss that a model with one output was compiled with, if any."""
-    loss = getattr(model, "loss", None)
-    loss = losses.get(loss) if isinstance(loss, str) else loss
-    return _TASKS.get(getattr(loss, "fn", loss)) if callable(loss) else None
+def find_label_losses(
+    compiled: Compiled, student: TapTable, y: Tree, sample_weight: Tree
+) -> list[LabelLoss]:
+    """Each compiled loss, with the output and the labels that Keras gives it."""
+    found: list[LabelLoss] = []
+
+    def trace(y: Tree, y_pred: Tree, sample_weight: Tree) -> None:
+        found.clear()  # A trace that creates variables runs twice.
+        outputs, labels = ({id(x): i for i, x in enumerate(tree.flatten(t))} for t in (y_pred, y))
+        for match in compiled.match_labels(y, y_pred, sample_weight):
+            output = student.by_tap.get(outputs.get(id(match.y_pred), -1))
+            label_index = labels.get(id(match.y_true))
+            found.append(LabelLoss(match.name, match.loss, match.weight, output, label_index))
+
+    tf.function(trace, autograph=False).get_concrete_function(
+        y, student.output_specs, sample_weight
+    )
+    for label_loss in found:
+        label_loss.check()
+    return found
+
+
+def label_loss_on(tap: TapInfo, label_losses: Sequence[LabelLoss]) -> LabelLoss | None:
+    return next((label_loss for label_loss in label_losses if label_loss.is_on(tap)), None)
 
 
 def classes_at(
-    port: Port, label_losses: Sequence[LabelLoss], matches: Sequence[LabelMatch]
+    tap: TapInfo, label_losses: Sequence[LabelLoss], matches: Sequence[LabelMatch]
 ) -> Tensor | None:
     """The class number at each position of an output, where its labels give one."""
     for label, match in zip(label_losses, matches, strict=True):
-        y, axis = match.y_true, port.channel_axis
-        if not (label.is_on(port) and label.task in ("softmax", None) and isinstance(y, tf.Tensor)):
-            continue
-        if y.shape.rank == len(port.shape) and axis is not None and y.dtype.is_numeric:
-            y = tf.squeeze(y, axis) if y.shape[axis] == 1 else tf.argmax(y, axis)
-        if y.dtype.is_numeric and y.shape.is_compatible_with(port.shape[:-1]):
-            return tf.cast(y, tf.int32)
+        y, usable = match.y_true, label.is_on(tap) and label.task in ("softmax", None)
+        if usable and isinstance(y, tf.Tensor) and y.dtype.is_numeric:
+            classes = class_numbers(y, len(tap.shape) - 1, tap.channel_axis or -1)
+            if classes.shape.is_compatible_with(tap.shape[:-1]):
+                return classes
     return None
 
 
-def evaluate(match: LabelMatch, share: Tensor) -> Sum:
+def evaluate(match: LabelMatch, counted: Tensor) -> Sum:
     """The loss on this replica's rows, such that total / count follows its `reduction`."""
     masks = [mask_of(match.y_pred)]
 
@@ -117,12 +118,12 @@ def evaluate(match: LabelMatch, share: Tensor) -> Sum:
     rows = tf.shape(keras.tree.flatten(match.y_pred)[0])[0]
     if values.shape.rank == 0:  # A loss that took the mean itself.
         values = tf.fill([rows], values)
-    total, count = weighting.reduce(values, masks, match.sample_weight)
+    total, count = reduction.reduce(values, masks, match.sample_weight)
     if match.loss.reduction == "mean_with_sample_weight":
-        count = weighting.reduce(tf.ones_like(values), masks, match.sample_weight).total
+        count = reduction.reduce(tf.ones_like(values), masks, match.sample_weight).total
     elif match.loss.reduction in ("sum", "none", None):
         if all(mask is None for mask in masks):  # `reduce` took each row's mean.
             total *= tf.cast(tf.reduce_prod(tf.shape(values)[1:]), tf.float32)
         count = tf.cast(rows, tf.float32)
-        total *= distribute.total(share * count)
+        total *= distribute.total(counted * count)
     return Sum(total, count)

@@ -8,7 +8,7 @@ import tensorflow as tf
 from keras_kd.common.types import Tensor
 
 
-class Ledger(keras.Metric):
+class LossTracker(keras.Metric):
     """Adds up a fixed list of entries, each a mean with its own count.
 
     One variable holds them all: a step then pays for one update, not for a metric each.
@@ -21,10 +21,6 @@ class Ledger(keras.Metric):
         super().__init__(name="loss", dtype="float32")
         self._entries = entries
         self._sums = self.add_variable((3, len(entries)), "zeros", "float32", name="sums")
-
-    @property
-    def log_keys(self) -> list[str]:
-        return list(dict.fromkeys(["loss", *(key for entry in self._entries for key in entry)]))
 
     def update_state(self, totals: Tensor, loss_totals: Tensor, counts: Tensor) -> None:
         """Takes each entry's total, its total as weighted in the loss, and its count."""

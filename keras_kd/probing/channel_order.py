@@ -14,10 +14,10 @@ _ENDS_CHANNELS_FIRST = (keras.layers.Dense, keras.layers.Permute, keras.layers.R
 
 
 @contextlib.contextmanager
-def follow_layout(model: keras.Model) -> Iterator[Callable[[Tensor], bool]]:
+def follow_channel_order(model: keras.Model) -> Iterator[Callable[[Tensor], bool]]:
     """Yields a test of whether a tensor traced inside the block has its channels first.
 
-    A tensor has the layout of the nearest layer before it that states one, so a ReLU or a
+    A tensor has the channel order of the nearest layer before it that states one, so a ReLU or a
     residual sum has that of its convolution.
     """
     stated: dict[tf.Operation, bool] = {}

@@ -12,6 +12,7 @@ from keras_kd.common.types import Tensor
 _ORDER_KEEPING_OPS = {"Cast", "EnsureShape", "ExpandDims", "Identity", "Reshape", "Squeeze"}
 _AFFINE_OPS = {"AddV2", "BatchMatMulV2", "BiasAdd", "Conv2D", "Conv3D", "Einsum", "MatMul"}
 _SMALLEST = float(np.finfo(np.float32).tiny)
+_ROUGH = 2e-2  # How far from 1 the sum of 16-bit probabilities may be.
 
 
 class Head(enum.Enum):
@@ -38,14 +39,14 @@ def head_from_graph(tensor: Tensor) -> Head:
 
 def head_from_values(tensor: Tensor) -> tuple[Head, int | None]:
     """Recognises a hand-written head by its values. Returns it, and a softmax's axis."""
-    values = tf.cast(tensor, tf.float32).numpy()
-    tolerance = 1e-4 if tensor.dtype.size >= 4 else 2e-2
-    if not np.all((values >= 0) & (values <= 1 + tolerance)):
+    values = tf.cast(tensor, tf.float32)
+    tolerance = 1e-4 if tensor.dtype.size >= 4 else _ROUGH
+    if not tf.reduce_all((values >= 0) & (values <= 1 + tolerance)):
         return Head.LINEAR, None
     for axis in reversed(range(1, values.ndim)):
-        totals = values.sum(axis)
-        totals = totals[totals > 0]  # A masked softmax leaves zeros at padding.
-        if values.shape[axis] > 1 and totals.size and np.all(np.abs(totals - 1) < tolerance):
+        filled = tf.reduce_any(values > 0, axis, keepdims=True)  # A masked softmax leaves zeros.
+        distributions = _are_distributions(values, axis, tolerance)[filled]
+        if values.shape[axis] > 1 and len(distributions) and tf.reduce_all(distributions):
             return Head.SOFTMAX, axis
     return Head.UNIT_RANGE, None
 
@@ -71,9 +72,12 @@ def invert(probabilities: Tensor, head: Head) -> Tensor:
 
 def invert_distributions(scores: Tensor) -> Tensor:
     """Logits for float32 scores of an unknown head: a row that sums to 1 is taken for a softmax."""
-    sums_to_one = tf.abs(tf.reduce_sum(scores, axis=-1, keepdims=True) - 1) < 2e-2
-    positive = tf.reduce_all(scores >= 0, axis=-1, keepdims=True)
-    return tf.where(sums_to_one & positive, invert(scores, Head.SOFTMAX), scores)
+    return tf.where(_are_distributions(scores, -1, _ROUGH), invert(scores, Head.SOFTMAX), scores)
+
+
+def _are_distributions(values: Tensor, axis: int, tolerance: float) -> Tensor:
+    sums_to_one = tf.abs(tf.reduce_sum(values, axis=axis, keepdims=True) - 1) < tolerance
+    return sums_to_one & tf.reduce_all(values >= 0, axis=axis, keepdims=True)
 
 
 def _source(tensor: Tensor) -> Tensor:

@@ -1,23 +1,46 @@
 """From the batch's `x` to one model's input."""
 
+import dataclasses
 from collections.abc import Callable
 
 import keras
+import tensorflow as tf
 
+from keras_kd.common.specs import spec_of
 from keras_kd.common.types import Tree
 
 
-def preprocess(model: keras.Model, given: Callable | None, x: Tree, training: bool) -> Tree:
-    """Applies the user's preprocessing, or else the one that the model's `predict` would."""
-    if isinstance(given, keras.Layer):
-        return given(x, training=training)
-    if given is not None:
-        return given(x)
-    return x if own_preprocessor(model) is None else _as_predict_does(model, x)
+@dataclasses.dataclass(frozen=True)
+class Pipeline:
+    """A model with its preprocessing: the user's, or else the one that its `predict` applies."""
 
+    model: keras.Model
+    preprocessing: Callable | None = None
 
-def is_preprocessed(model: keras.Model, given: Callable | None = None) -> bool:
-    return given is not None or own_preprocessor(model) is not None
+    @property
+    def preprocesses(self) -> bool:
+        return self.preprocessing is not None or own_preprocessor(self.model) is not None
+
+    @property
+    def layers(self) -> list[keras.Layer]:
+        """The model, and the user's preprocessing if that is a layer."""
+        return [x for x in (self.model, self.preprocessing) if isinstance(x, keras.Layer)]
+
+    def inputs(self, x: Tree, training: bool = False) -> Tree:
+        if isinstance(self.preprocessing, keras.Layer):
+            return self.preprocessing(x, training=training)
+        if self.preprocessing is not None:
+            return self.preprocessing(x)
+        return _as_predict_does(self.model, x) if self.preprocesses else x
+
+    def input_spec(self, x_spec: Tree) -> Tree:
+        if not self.preprocesses:
+            return x_spec
+        traced = tf.function(self.inputs, autograph=False).get_concrete_function(x_spec)
+        return spec_of(traced.structured_outputs)
+
+    def __call__(self, x: Tree, training: bool = False) -> Tree:
+        return self.model(self.inputs(x, training), training=training)
 
 
 def own_preprocessor(model: keras.Model) -> keras.Layer | None:

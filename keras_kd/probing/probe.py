@@ -1,186 +1,149 @@
-"""One model as the losses see it: float32 features, channels last, with their masks."""
+"""Run a Keras model once, and read its outputs and taps."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Mapping
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable, Collection, Iterable
+from typing import Self, TypeAlias
 
 import keras
 import tensorflow as tf
-from keras import ops, tree
+from keras import tree
 
 from keras_kd.common.private_api import attach_mask
 from keras_kd.common.repairs import follow_masks
 from keras_kd.common.specs import spec_of
-from keras_kd.common.types import Shape, Tensor, Tree
+from keras_kd.common.types import Tap, Tensor, Tree
 from keras_kd.probing import heads, taps
-from keras_kd.probing.channel_order import follow_layout
+from keras_kd.probing.channel_order import follow_channel_order
 from keras_kd.probing.heads import Head
-from keras_kd.probing.preprocessing import is_preprocessed, preprocess
-from keras_kd.probing.votes import Votes, votes_of
+from keras_kd.probing.preprocessing import Pipeline
+from keras_kd.probing.records import TapInfo, TapTable, TapValue, TapValues
+from keras_kd.probing.votes import votes_of
 
 
-class Reading(NamedTuple):
-    """What one pass shows at one tap."""
-
-    values: Tensor
-    logits: Tensor | None
-    mask: Tensor | None
-    votes: Tensor | None  # The members' logits, at an ensemble's output.
-
-
-Readings: TypeAlias = Mapping[str, Reading]
-
-
-@dataclasses.dataclass(eq=False)
-class Port:
-    """What holds for one tap in every pass."""
-
-    key: str  # Of its `Reading`.
-    name: str  # For messages.
-    raw_shape: Shape
-    channel_axis: int | None  # `None` where a single channel was squeezed away.
-    head: Head
-    masked: bool
-    output_index: int | None
-    votes: Votes | None  # Without their logits, which each `Reading` has.
-
-    @property
-    def shape(self) -> Shape:
-        """The shape of `feature`'s result."""
-        shape = [None, *self.raw_shape[1:]]
-        channels = 1 if self.channel_axis is None else shape.pop(self.channel_axis)
-        return (*shape, channels)
-
-    def feature(self, reading: Reading) -> Tensor:
-        """The reading in float32, with channels last."""
-        return self._channels_last(ops.cast(reading.values, "float32"))
-
-    def logits(self, reading: Reading) -> Tensor:
-        """`feature`, with a softmax or sigmoid head undone."""
-        return self._channels_last(self.raw_logits(reading))
-
-    def raw_logits(self, reading: Reading) -> Tensor:
-        """`logits`, with the axes as the model has them."""
-        if self.head not in (Head.SOFTMAX, Head.SIGMOID):
-            return ops.cast(reading.values, "float32")
-        if reading.logits is None:
-            return heads.invert(ops.cast(reading.values, "float32"), self.head)
-        return ops.cast(reading.logits, "float32")
-
-    def expect_sigmoid(self) -> None:
-        """The task has independent labels, so values within [0, 1] are a sigmoid's."""
-        if self.head is Head.UNIT_RANGE:
-            self.head = Head.SIGMOID
-
-    def _channels_last(self, feature: Tensor) -> Tensor:
-        if self.channel_axis is None:
-            return ops.expand_dims(feature, -1)
-        if self.channel_axis not in (-1, len(self.raw_shape) - 1):
-            return ops.moveaxis(feature, self.channel_axis, -1)
-        return feature
-
-
-class Reader:
-    """Runs a model once for a batch, and reads its outputs and the given taps."""
+class ModelPass:
+    """One forward pass. It has the model's `outputs`, and the `values` at them and at the taps."""
 
     def __init__(
-        self,
-        role: str,
-        model: keras.Model,
-        preprocessing: Callable | None,
-        wanted: Collection[taps.Tap],
+        self, model: keras.Model, inputs: Tree, wanted: Collection[str | int], training: bool
     ) -> None:
-        self.role = role
-        self.model = model
-        self.preprocesses = is_preprocessed(model, preprocessing)
-        self._preprocessing = preprocessing
-        self.ports: dict[str | int, Port] = {}
-        self.outputs: list[Port] = []
-        self.output_specs: Tree = None
-        self._taps = [tap for tap in dict.fromkeys(wanted) if tap is not None]
-
-    def inputs(self, x: Tree, training: bool = False) -> Tree:
-        """What `read` takes, from the batch's `x`."""
-        return preprocess(self.model, self._preprocessing, x, training)
-
-    def read(self, inputs: Tree, training: bool) -> tuple[Tree, dict[str, Reading]]:
-        """Returns the outputs and the readings. The first call must be traced; it finds `ports`."""
-        with follow_masks(self.model) as find_mask, follow_layout(self.model) as channels_first:
-            outputs, tapped = taps.record(self.model, inputs, self._taps, training)
-        flat_outputs = tree.flatten(outputs)
+        with follow_masks(model) as find_mask, follow_channel_order(model) as channels_first:
+            self.outputs, tapped = taps.record(model, inputs, wanted, training)
+        flat_outputs = tree.flatten(self.outputs)
         for output in flat_outputs:
             if find_mask(output) is not None:
                 attach_mask(output, find_mask(output))  # For the label loss and the metrics.
-        tensors = dict(enumerate(flat_outputs)) | tapped
-        readings = {
-            repr(tap): _reading(tensor, find_mask(tensor))
-            for tap, tensor in tensors.items()
-            if tf.is_tensor(tensor)
-        }
-        if not self.ports:
-            self._find_ports(outputs, tensors, readings, channels_first)
-        return outputs, readings
+        found = dict(enumerate(flat_outputs)) | tapped
+        self.tensors = {tap: tensor for tap, tensor in found.items() if tf.is_tensor(tensor)}
+        self.values = {repr(tap): _value(x, find_mask(x)) for tap, x in self.tensors.items()}
+        self._model, self._channels_first = model, channels_first
 
-    def settle_heads(self, x: Tree, ports: Collection[Port]) -> None:
-        """Runs the model on real rows, if the graph left the head of one of `ports` open."""
-        unknown = [port for port in ports if port.head is Head.UNKNOWN]
-        if not unknown:
-            return
-        with keras.StatelessScope():
-            _, readings = self.read(self.inputs(x), training=False)
-        for port in unknown:
-            port.head, axis = heads.head_from_values(readings[port.key].values)
-            port.channel_axis = axis or port.channel_axis
-
-    def _find_ports(
-        self,
-        outputs: Tree,
-        tensors: dict[str | int, Tensor],
-        readings: dict[str, Reading],
-        channels_first: Callable[[Tensor], bool],
-    ) -> None:
-        names = taps.output_names(self.model, outputs)
-        positions = {id(output): index for index, output in enumerate(tree.flatten(outputs))}
-        ports = {}
-        for tap, tensor in tensors.items():
-            if repr(tap) not in readings:
-                continue
-            values, _, mask, _ = readings[repr(tap)]
+    def describe(self, role: str) -> TapTable:
+        """What holds in every pass. This one must be traced, since only a graph shows the heads."""
+        names = taps.output_names(self._model, self.outputs)
+        positions = {id(output): index for index, output in enumerate(tree.flatten(self.outputs))}
+        infos = {}
+        for tap, tensor in self.tensors.items():
+            values, _, mask, _ = self.values[repr(tap)]
             votes = votes_of(values)
             if values.shape.rank is None:
                 raise ValueError(
-                    f"The rank of the {self.role}'s tap {tap!r} is unknown. "
+                    f"The rank of the {role}'s tap {tap!r} is unknown. "
                     "Give the tensor a shape with `tf.ensure_shape`."
                 )
             squeezed = values.shape.rank == (1 if mask is None else mask.shape.rank)
-            ports[tap] = Port(
+            infos[tap] = TapInfo(
                 key=repr(tap),
                 name=names[tap] if isinstance(tap, int) else tap,
                 raw_shape=tuple(values.shape),
-                channel_axis=None if squeezed else 1 if channels_first(tensor) else -1,
+                channel_axis=None if squeezed else 1 if self._channels_first(tensor) else -1,
                 head=heads.head_from_graph(values),
                 masked=mask is not None,
                 output_index=positions.get(id(tensor)),
                 votes=votes._replace(logits=None) if votes else None,
             )
-        self.outputs = [port for tap, port in ports.items() if isinstance(tap, int)]
-        self.output_specs = spec_of(outputs)
-        # A tap on an output's own layer shares that output's port, and so what is learnt of it.
-        self.ports = {
-            tap: port if port.output_index is None else ports[port.output_index]
-            for tap, port in ports.items()
+        # A tap on an output's own layer is that output.
+        by_tap = {
+            tap: info if info.output_index is None else infos[info.output_index]
+            for tap, info in infos.items()
         }
+        return TapTable(role, by_tap, spec_of(self.outputs))
 
 
-def masks_of(ports: Tree, readings: Readings) -> list[Tensor]:
-    return [readings[port.key].mask for port in tree.flatten(ports) if port.masked]
+# Runs the pass that it is given, in a setting of its own.
+Wrapper: TypeAlias = Callable[[Callable[[], ModelPass]], ModelPass]
 
 
-def _reading(tensor: Tensor, mask: Tensor | None) -> Reading:
+@dataclasses.dataclass(frozen=True)
+class ModelProbe:
+    """A model's taps, and the pass that reads them."""
+
+    pipeline: Pipeline
+    wanted: tuple[str | int, ...]
+    table: TapTable
+    input_spec: Tree
+    traced: Callable[[Tree], TapValues]  # The pass that found `table`, so it is traced only once.
+
+    @classmethod
+    def trace(
+        cls,
+        role: str,
+        pipeline: Pipeline,
+        wanted: Iterable[Tap],
+        x_spec: Tree,
+        training: bool = False,
+        wrapper: Wrapper = lambda run: run(),
+    ) -> Self:
+        """Builds the model for batches like `x_spec`, and finds its taps."""
+        named = tuple(tap for tap in dict.fromkeys(wanted) if tap is not None)
+        tables: list[TapTable] = []
+
+        @tf.function(autograph=False)
+        def traced(inputs: Tree) -> TapValues:
+            result = wrapper(lambda: ModelPass(pipeline.model, inputs, named, training))
+            if not tables:
+                tables.append(result.describe(role))
+            return result.values
+
+        spec = pipeline.input_spec(x_spec)
+        try:
+            taps.build(pipeline.model, spec)
+            traced.get_concrete_function(spec)
+        except (KeyError, TypeError, ValueError) as error:
+            if role in ("teacher", "student") and not isinstance(error, taps.TapError):
+                shapes = tree.map_structure(lambda x: str(x.shape), spec, none_is_leaf=False)
+                error.add_note(
+                    f"This is the {role}, on inputs of shape {shapes}. If it needs another size, "
+                    f"type or set of keys, pass `{role}_preprocessing`."
+                )
+            raise
+        return cls(pipeline, named, tables[0], spec, traced)
+
+    def run(self, inputs: Tree, training: bool) -> ModelPass:
+        """One pass on inputs that are preprocessed already."""
+        return ModelPass(self.pipeline.model, inputs, self.wanted, training)
+
+    def with_heads_from_values(self, x: Tree, keys: Collection[str]) -> Self:
+        """Runs the model on real rows, if the graph left the head of one of these taps open."""
+        infos = self.table.by_tap
+        unknown = [t for t, info in infos.items() if info.key in keys and info.head is Head.UNKNOWN]
+        if not unknown:
+            return self
+        with keras.StatelessScope():
+            values = self.run(self.pipeline.inputs(x), training=False).values
+
+        def recognised(info: TapInfo) -> TapInfo:
+            head, axis = heads.head_from_values(values[info.key].values)
+            return dataclasses.replace(info, head=head, channel_axis=axis or info.channel_axis)
+
+        by_tap = {**infos, **{tap: recognised(infos[tap]) for tap in unknown}}
+        return dataclasses.replace(self, table=dataclasses.replace(self.table, by_tap=by_tap))
+
+
+def _value(tensor: Tensor, mask: Tensor | None) -> TapValue:
     if isinstance(tensor, tf.RaggedTensor):
         mask = tf.sequence_mask(tensor.row_lengths()) if tensor.shape.rank > 2 else None
         tensor = tensor.to_tensor()
     elif isinstance(tensor, tf.SparseTensor):
         tensor = tf.sparse.to_dense(tensor)
     votes = votes_of(tensor)
-    return Reading(tensor, heads.exact_logits(tensor), mask, votes.logits if votes else None)
+    return TapValue(tensor, heads.exact_logits(tensor), mask, votes.logits if votes else None)

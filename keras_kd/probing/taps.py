@@ -14,9 +14,6 @@ from keras_kd.common.interception import all_layers, intercept, walk
 from keras_kd.common.specs import any_batch_like
 from keras_kd.common.types import Shape, Tensor, Tree
 
-# A layer's path, or an output's name or position. `None` stands for the model's output.
-Tap: TypeAlias = str | int | None
-
 _SYNTAX = re.compile(r"(?P<path>.*?)(?::(?P<run>\d+))?(?:\[(?P<item>[^]]+)\])?", re.DOTALL)
 _Runs: TypeAlias = Mapping[keras.Layer, list[Tree]]
 
@@ -31,6 +28,13 @@ def list_taps(model: keras.Model, x: Tree = None) -> dict[str, Shape]:
     Args:
         model: Any Keras model.
         x: A batch of input. Needed only where the model does not declare its inputs.
+
+    Example:
+
+    ```python
+    for tap, shape in kd.list_taps(teacher).items():
+        print(tap, shape)  # Such as: backbone/stage2 (None, 4, 4, 6)
+    ```
     """
     x = declared_inputs(model) if x is None else x
     if x is None:

@@ -1,69 +1,95 @@
-"""Decide whether a pair of taps scores one class out of several, or independent labels."""
+"""Decide whether an output holds a softmax's classes, sigmoid labels or plain values."""
 
-from keras_kd.losses.logits import LogitLoss
-from keras_kd.objective.labels import LabelLoss
-from keras_kd.objective.terms import Term
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, get_args
+
+import keras
+import numpy as np
+from keras import losses
+
+from keras_kd.common.types import Task
 from keras_kd.probing.heads import Head
-from keras_kd.probing.probe import Port
+from keras_kd.probing.records import TapInfo
 
-_STATED = {Head.SOFTMAX: "softmax", Head.SIGMOID: "sigmoid"}
+TASKS: tuple[Task, ...] = get_args(Task)
+
+_OF_HEADS: dict[Head, Task] = {Head.SOFTMAX: "softmax", Head.SIGMOID: "sigmoid"}
+_OF_LOSSES: dict[Any, Task] = {
+    losses.binary_crossentropy: "sigmoid",
+    losses.binary_focal_crossentropy: "sigmoid",
+    losses.categorical_crossentropy: "softmax",
+    losses.categorical_focal_crossentropy: "softmax",
+    losses.sparse_categorical_crossentropy: "softmax",
+    losses.cosine_similarity: "regression",
+    losses.huber: "regression",
+    losses.log_cosh: "regression",
+    losses.mean_absolute_error: "regression",
+    losses.mean_absolute_percentage_error: "regression",
+    losses.mean_squared_error: "regression",
+    losses.mean_squared_logarithmic_error: "regression",
+    losses.poisson: "regression",
+}
 
 
-def settle_task(term: Term, label_loss: LabelLoss | None) -> None:
-    """Sets `term.head`, and what follows from it for the two ports.
+class TaskConflict(ValueError):
+    """The evidence points to two tasks."""
+
+
+def decide_task(
+    outputs: Sequence[TapInfo],
+    *,
+    label_loss: Task | None = None,
+    models: Sequence[keras.Model] = (),
+    labels: np.ndarray | None = None,
+    override: str = "task",
+) -> Task | None:
+    """The task of outputs that answer the same question, or `None` where nothing tells.
 
     Args:
-        term: A term on one tap of each model.
-        label_loss: The compiled loss on the student's tap, if there is one.
+        outputs: One of each model. Their heads are the strongest evidence.
+        label_loss: The task of the loss that is to train the last of them, if any.
+        models: Whose compiled losses count where that tells nothing.
+        labels: A batch of them, which counts last.
+        override: The argument with which the user settles a conflict.
     """
-    teacher, student = term.ports
-    compiled = label_loss.task if label_loss else None
-    if isinstance(term.loss, LogitLoss):
-        term.head = term.loss.head or _task_of_logits(term, label_loss)
-    elif compiled in ("softmax", "sigmoid"):
-        term.head = compiled
-    elif compiled == "regression" and teacher.votes:
-        raise ValueError(
-            "The student is compiled for regression, but the teacher is an ensemble that averages "
-            'class probabilities. Make it with `kd.Ensemble(members, task="regression")`.'
+    found = [_OF_HEADS.get(output.head) for output in outputs]
+    if label_loss == "regression" and "softmax" not in found:
+        return label_loss
+    if label_loss != "regression":
+        found[-1] = found[-1] or label_loss
+    tasks = set(filter(None, found)) or {t for model in models if (t := task_of_loss(model.loss))}
+    if not tasks and labels is not None:
+        tasks = {_task_of_labels(labels, outputs[0])}
+    if any(output.shape[-1] == 1 for output in outputs):  # One unit is the logit of a label.
+        tasks = {"sigmoid" if task == "softmax" else task for task in tasks}
+    if len(tasks) > 1:
+        ends = ", and ".join(
+            f"'{x.name}' ends in a {x.head.value}" for x in outputs if x.head in _OF_HEADS
         )
-    if term.head == "sigmoid":
-        teacher.expect_sigmoid()
-        if not (label_loss and label_loss.from_logits):
-            student.expect_sigmoid()
-    if term.head == "softmax":
-        _share_class_axis(teacher, student, label_loss.axis if label_loss else -1)
-
-
-def _task_of_logits(term: Term, label_loss: LabelLoss | None) -> str:
-    teacher, student = term.ports
-    compiled = label_loss.task if label_loss else None
-    if label_loss and compiled == "regression":
-        if Head.SOFTMAX not in (teacher.head, student.head):
-            raise ValueError(
-                f"Loss '{term.loss.name}' compares class scores, but the student's output "
-                f"'{student.name}' is compiled with the regression loss '{label_loss.loss.name}'. "
-                "Use `kd.losses.Hint()` for regression, `output=` to distil another output, or "
-                "`head=` if these are class scores."
-            )
-        compiled = None
-    if 1 in (teacher.shape[-1], student.shape[-1]):
-        return "sigmoid"
-    of_teacher, of_student = _STATED.get(teacher.head), _STATED.get(student.head, compiled)
-    if of_teacher and of_student and of_teacher != of_student:
-        raise ValueError(
-            f"The teacher's output '{teacher.name}' ends in a {of_teacher}, but the student's "
-            f"head or compiled loss stands for a {of_student}. Make them agree, or tell loss "
-            f"'{term.loss.name}' which to use with `head=`."
+        raise TaskConflict(
+            f"The heads and compiled losses stand for different tasks, {sorted(tasks)}"
+            f"{ends and ': '}{ends}. Make them agree, or say which holds with `{override}=`."
         )
-    return of_teacher or of_student or "softmax"
+    return next(iter(tasks), None)
 
 
-def _share_class_axis(teacher: Port, student: Port, compiled_axis: int) -> None:
-    """Logits of the same shape have their classes where a softmax or the compiled loss says."""
-    softmaxes = [port for port in (teacher, student) if port.head is Head.SOFTMAX]
-    if teacher.raw_shape[1:] != student.raw_shape[1:] or len(softmaxes) == 2:
-        return
-    if softmaxes or compiled_axis != -1:
-        axis = softmaxes[0].channel_axis if softmaxes else compiled_axis
-        teacher.channel_axis = student.channel_axis = axis
+def task_of_loss(loss: Any) -> Task | None:
+    """The task that one of Keras's losses is for: an object, a function or a name."""
+    loss = losses.get(loss) if isinstance(loss, str) else loss
+    return _OF_LOSSES.get(getattr(loss, "fn", loss)) if callable(loss) else None
+
+
+def as_sigmoid(output: TapInfo) -> TapInfo:
+    """The output in a task of independent labels, where values within [0, 1] are a sigmoid's."""
+    is_sigmoid = output.head is Head.UNIT_RANGE
+    return dataclasses.replace(output, head=Head.SIGMOID) if is_sigmoid else output
+
+
+def _task_of_labels(y: np.ndarray, output: TapInfo) -> Task:
+    several, axis = (output.shape[-1] or 1) > 1, output.channel_axis or -1
+    if several and (y.ndim < len(output.shape) or y.shape[axis] == 1):
+        return "softmax"
+    if several and y.min() >= 0 and np.allclose(y.sum(axis=axis), 1):
+        return "softmax"
+    return "sigmoid" if np.isin(y, (0, 1)).all() else "regression"

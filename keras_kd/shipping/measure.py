@@ -7,17 +7,17 @@ import numpy as np
 import tensorflow as tf
 from keras import tree
 
-from keras_kd.common import batches as sources
+from keras_kd.common.batches import batches
 from keras_kd.common.checks import check_choice
-from keras_kd.common.types import Tree
+from keras_kd.common.classes import class_numbers
+from keras_kd.common.types import Tap, Task, Tree
 from keras_kd.losses.logits import same_classes
-from keras_kd.objective import reduction as weighting
-from keras_kd.probing.probe import Port
-from keras_kd.probing.taps import Tap
-from keras_kd.shipping.candidate import Candidate, costs
+from keras_kd.objective import reduction
+from keras_kd.probing.tasks import TASKS, decide_task
+from keras_kd.shipping.candidate import Candidate
 from keras_kd.shipping.comparison import Comparison
+from keras_kd.shipping.costs import costs
 from keras_kd.shipping.tally import Tally
-from keras_kd.teachers.scores import TASKS, stated_task
 
 
 def compare(
@@ -25,7 +25,7 @@ def compare(
     x: Tree,
     y: Tree = None,
     *,
-    task: str | None = None,
+    task: Task | None = None,
     output: Tap = None,
     class_names: Sequence[str] | None = None,
     batch_size: int = 128,
@@ -45,13 +45,21 @@ def compare(
         batch_size: For arrays. Throughput is measured on the first batch.
         steps: The number of batches to read, if not all.
         verbose: Whether to show a progress bar.
+
+    Example:
+
+    ```python
+    comparison = kd.compare({"teacher": teacher, "student": student}, x_test, y_test)
+    print(comparison)
+    accuracy = comparison.to_dict()["student"]["accuracy"]
+    ```
     """
     named = isinstance(models, Mapping) and models
     if not (named and all(isinstance(model, keras.Model) for model in models.values())):
         raise TypeError(f"`models` must map names to Keras models. Received: models={models!r}")
     check_choice("task", task, (None, *TASKS))
     run = None
-    for batch in sources.batches(x, y, batch_size, steps, verbose):
+    for batch in batches(x, y, batch_size, steps, verbose):
         run = run or _Run(models, batch, task, output, class_names)
         run.add(*batch)
     assert run is not None  # No batches would have raised.
@@ -65,7 +73,7 @@ class _Run:
         self,
         models: Mapping[str, keras.Model],
         batch: Tree,
-        task: str | None,
+        task: Task | None,
         output: Tap,
         class_names: Sequence[str] | None,
     ) -> None:
@@ -73,22 +81,22 @@ class _Run:
         self._candidates = [
             Candidate(name, model, output, batch[0]) for name, model in models.items()
         ]
-        ports = [candidate.port for candidate in self._candidates]
-        if not all(same_classes(ports[0].shape, port.shape) for port in ports):
-            shapes = {name: port.shape for name, port in zip(models, ports, strict=True)}
+        outputs = [candidate.output for candidate in self._candidates]
+        if not all(same_classes(outputs[0].shape, x.shape) for x in outputs):
+            shapes = {name: x.shape for name, x in zip(models, outputs, strict=True)}
             raise ValueError(f"All `models` must have outputs of one shape. Received: {shapes}")
-        self._port, widths = ports[0], {port.shape[-1] for port in ports}
+        self._output, widths = outputs[0], {x.shape[-1] or 1 for x in outputs}
         if len(widths) > 1:
             task = "softmax"
-        task = task or stated_task(list(models.values()), ports)
-        self._task = task or _task_of_labels(self._own(batch[1]), ports[0])
+        task = task or decide_task(
+            outputs, models=list(models.values()), labels=self._own(batch[1])
+        )
+        task = task or ("regression" if 1 in widths else "softmax")
         # One unit is read as two classes, so that each has its own recall.
-        self._binary = 1 in widths and self._task != "regression"
-        if self._binary or self._task == "sigmoid":
-            for port in ports:
-                port.expect_sigmoid()
+        self._binary = 1 in widths and task != "regression"
+        self._task: Task = "sigmoid" if self._binary else task
         self._tallies = [Tally("softmax" if self._binary else self._task) for _ in models]
-        self._classes = 2 if self._binary else ports[0].shape[-1] or 1
+        self._classes = 2 if self._binary else max(widths)
         self._class_names = class_names
         if class_names is not None and len(class_names) != self._classes:
             raise ValueError(
@@ -100,7 +108,7 @@ class _Run:
         weights: np.ndarray = np.ones(answers[0].scores.shape[:-1])
         for factor in [self._own(sample_weight), *(answer.mask for answer in answers)]:
             if factor is not None:
-                weights *= np.asarray(weighting.align(factor, tf.constant(weights)))
+                weights *= np.asarray(reduction.align(factor, tf.constant(weights)))
         weights = weights.ravel()
         y = self._own(y)
         labels = None if y is None else self._labels(y, len(weights))
@@ -125,25 +133,25 @@ class _Run:
 
     def _own(self, values: Tree) -> np.ndarray | None:
         """The judged output's part of the labels or the sample weights."""
-        if isinstance(values, Mapping) and self._port.name in values:
-            values = values[self._port.name]
-        elif tree.is_nested(values):
-            leaves = tree.flatten(values)
-            values = leaves[(self._port.output_index or 0) if len(leaves) > 1 else 0]
-        return None if values is None else np.asarray(values, "float64")
+        own = self._output.own_part(values)
+        if own is None and any(part is not None for part in tree.flatten(values)):
+            raise ValueError(
+                f"The labels or weights have no entry for the output '{self._output.name}'."
+            )
+        return None if own is None else np.asarray(own, "float64")
 
     def _labels(self, y: np.ndarray, rows: int) -> np.ndarray:
         """`y` as `Tally.add` takes it."""
-        port, classes = self._port, self._classes
-        if y.ndim == len(port.shape) and port.channel_axis is not None:
-            y = np.moveaxis(y, port.channel_axis, -1)
+        output, classes = self._output, self._classes
+        if y.ndim == len(output.shape) and output.channel_axis is not None:
+            y = np.moveaxis(y, output.channel_axis, -1)
         one_class = self._binary or self._task == "softmax"
         if one_class and y.size == rows * classes:
-            return y.reshape(rows, classes).argmax(axis=1, keepdims=True)
+            y = np.asarray(class_numbers(y.reshape(rows, classes), rank=1))
         if y.size != rows * (1 if one_class else classes):
             raise ValueError(
-                f"`y` does not fit a {self._task} output of shape {port.shape}. Check the labels, "
-                f"or name the `task`. Received: a batch of shape {y.shape}"
+                f"`y` does not fit a {self._task} output of shape {output.shape}. Check the "
+                f"labels, or name the `task`. Received: a batch of shape {y.shape}"
             )
         y = y.reshape(rows, -1)
         if self._task == "regression":
@@ -151,15 +159,3 @@ class _Run:
         if y.max() > (largest := classes - 1 if one_class else 1):
             raise ValueError(f"The labels in `y` may go up to {largest}. Received: {y.max():g}")
         return y.round().astype(int)
-
-
-def _task_of_labels(y: np.ndarray | None, port: Port) -> str:
-    """The task of raw outputs that no compiled loss explains."""
-    units = port.shape[-1] or 1
-    if y is None:
-        return "softmax" if units > 1 else "regression"
-    if units > 1 and (y.ndim < len(port.shape) or y.shape[port.channel_axis or -1] == 1):
-        return "softmax"
-    if units > 1 and y.min() >= 0 and np.allclose(y.sum(axis=port.channel_axis or -1), 1):
-        return "softmax"
-    return "sigmoid" if np.isin(y, (0, 1)).all() else "regression"

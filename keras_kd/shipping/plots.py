@@ -15,6 +15,14 @@ def plot_history(history: keras.callbacks.History | Mapping[str, Sequence[float]
 
     Args:
         history: What `fit` returned, or its `history`.
+
+    Example:
+
+    ```python
+    distiller = kd.Distiller(teacher, student)
+    distiller.compile("adam", loss)
+    kd.plot_history(distiller.fit(x, y, epochs=2)).savefig("history.png")
+    ```
     """
     logs = getattr(history, "history", history)
     if not isinstance(logs, Mapping) or not logs:

@@ -1,35 +1,32 @@
 """What a Distiller is made of, as text."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-import keras
 from keras import tree
 
+from keras_kd.common.batches import as_tensors
 from keras_kd.common.schedules import Schedulable, is_schedule
+from keras_kd.common.specs import any_batch_like
 from keras_kd.common.types import Tree
-from keras_kd.losses import DistillationLoss
 from keras_kd.objective.auto_weights import is_auto
 from keras_kd.objective.terms import Term
 from keras_kd.probing import taps
 from keras_kd.shipping.tables import Table
+from keras_kd.training.plan import TrainingPlan
+from keras_kd.training.setup import Setup
 
 
-def describe(
-    models: Mapping[str, keras.Model],
-    losses: Sequence[DistillationLoss],
-    auto_weights: Sequence[float],
-    terms: Sequence[Term],
-    alpha: Schedulable,
-) -> str:
-    """Two tables: the models, and the losses. Without `terms`, the shapes are not known yet."""
+def describe(setup: Setup, plan: TrainingPlan | None, x: Tree) -> str:
+    """Two tables: the models, and the losses."""
+    terms = plan.objective.terms if plan else _terms_before_training(setup, x)
     sizes = [
         [role, model.name, f"{model.count_params():,}" if taps.is_built(model) else "?"]
-        for role, model in models.items()
+        for role, model in setup.models.items()
     ]
     rows = []
-    for loss, found in zip(losses, auto_weights, strict=True):
+    for loss, found in zip(setup.losses, setup.auto_weights.values, strict=True):
         own = [term for term in terms if term.loss is loss]
-        sides = [_ports([term.teacher for term in own]), _ports([term.student for term in own])]
+        sides = [_shapes([term.teacher for term in own]), _shapes([term.student for term in own])]
         if not own:
             sides = [_taps(loss.teacher_layer), _taps(loss.student_layer)]
         adapter = f"{loss.count_params():,}" if loss.weights else "none" if own else "?"
@@ -40,13 +37,22 @@ def describe(
         [
             Table(["Model", "Name", "Parameters"], sizes, labels=2).text(),
             Table(header, rows, labels=3).text(),
-            f"Alpha, the weight of a compiled label loss: {_setting(alpha)}",
+            f"Alpha, the weight of a compiled label loss: {_setting(setup.alpha)}",
         ]
     )
 
 
-def _ports(ports: Tree) -> str:
-    return "\n".join(f"{port.name or 'output'} {port.shape}" for port in tree.flatten(ports))
+def _terms_before_training(setup: Setup, x: Tree) -> Sequence[Term]:
+    """For inputs like `x`, or else like the student's own. Without either there are none."""
+    if x is not None:
+        (x,) = as_tensors((x,))
+    elif not (setup.teacher.preprocesses or setup.student.preprocesses):
+        x = taps.declared_inputs(setup.student.model)
+    return [] if x is None else setup.build(any_batch_like(x))
+
+
+def _shapes(infos: Tree) -> str:
+    return "\n".join(f"{tap.name or 'output'} {tap.shape}" for tap in tree.flatten(infos))
 
 
 def _taps(wanted: Tree) -> str:

@@ -7,8 +7,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_kd.common import batches as sources
 from keras_kd.common import schedules
+from keras_kd.common.batches import batches
 from keras_kd.common.types import Tensor, Tree
 from keras_kd.specialists.specialist import class_logits
 from keras_kd.teachers.scores import Scores
@@ -44,6 +44,13 @@ def cluster_classes(
 
     Returns:
         Each cluster's classes. Every class is in exactly one.
+
+    Example:
+
+    ```python
+    for classes in kd.specialists.cluster_classes(teacher, x, clusters=2):
+        print(classes)  # Such as [0, 3, 4]
+    ```
     """
     # Importing scikit-learn takes a second, which most programs need not pay.
     from sklearn.cluster import KMeans
@@ -59,7 +66,7 @@ def cluster_classes(
         return tf.nn.softmax(tf.cast(logits, tf.float64) / temperature)
 
     rows, sums, products = 0, 0.0, 0.0
-    for inputs, _, _ in sources.batches(x, None, batch_size, steps, verbose):
+    for inputs, _, _ in batches(x, None, batch_size, steps, verbose):
         p = predict(inputs).numpy()
         rows += len(p)
         sums += p.sum(axis=0)

@@ -6,9 +6,9 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-from keras import tree
 
 from keras_kd.common.checks import check_count
+from keras_kd.common.rows import take_rows
 from keras_kd.common.types import Tensor, Tree
 from keras_kd.specialists.consensus import consensus
 from keras_kd.specialists.specialist import Specialist, class_logits
@@ -27,6 +27,13 @@ class Combined(Composite):
         generalist: The classifier that the specialists were made from.
         specialists: Trained `Specialist`s. Their classes may overlap, and need not cover all.
         top_n: How many of the generalist's classes call on specialists.
+
+    Example:
+
+    ```python
+    specialists = [kd.specialists.make_specialist(teacher, c, y) for c in ([0, 1], [2, 3])]
+    probabilities = kd.specialists.Combined(teacher, specialists).predict(x)
+    ```
     """
 
     def __init__(
@@ -81,7 +88,7 @@ def _on_rows(specialist: Specialist, inputs: Tree, chosen: Tensor, training: boo
     zeros = tf.zeros((tf.shape(chosen)[0], len(specialist.classes) + 1))
 
     def run() -> Tensor:
-        subset = tree.map_structure(lambda x: tf.gather(x, rows[:, 0]), inputs, none_is_leaf=False)
+        subset = take_rows(inputs, rows[:, 0])
         logits = specialist.corrected(specialist(subset, training=training))
         return tf.tensor_scatter_nd_update(zeros, rows, logits)
 

@@ -9,6 +9,8 @@ import numpy as np
 import tensorflow as tf
 from keras import ops, tree
 
+from keras_kd.common.classes import class_numbers
+from keras_kd.common.rows import take_rows
 from keras_kd.common.types import Tensor, Tree
 from keras_kd.probing.heads import Head
 from keras_kd.teachers.composite import Composite
@@ -25,6 +27,14 @@ def make_specialist(generalist: keras.Model, classes: Sequence[int], y: Any) -> 
         generalist: A trained classifier. It is not changed.
         classes: The classes to specialise in.
         y: Integer or one-hot labels in their natural proportions, such as the training set's.
+
+    Example:
+
+    ```python
+    specialist = kd.specialists.make_specialist(teacher, [0, 1], y)
+    specialist.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    specialist.fit(specialist.half_and_half(x, y).batch(64), shuffle=False)
+    ```
     """
     if not (isinstance(generalist, keras.Model) and generalist.built):
         raise ValueError(f"`generalist` must be a trained `keras.Model`. Received: {generalist!r}")
@@ -32,7 +42,7 @@ def make_specialist(generalist: keras.Model, classes: Sequence[int], y: Any) -> 
     if not network.built:
         network.build_from_config(generalist.get_build_config())
     network.set_weights(generalist.get_weights())
-    share = np.isin(_class_numbers(tf.constant(np.asarray(y))), classes).mean()
+    share = np.isin(class_numbers(np.asarray(y), rank=1), classes).mean()
     return Specialist(network, classes, float(share))
 
 
@@ -47,6 +57,13 @@ class Specialist(Composite):
         network: A classifier of all the classes, which training changes.
         classes: The classes to specialise in.
         share: The share of natural data that belongs to them.
+
+    Example:
+
+    ```python
+    specialist = kd.specialists.Specialist(student, classes=[0, 1], share=0.4)
+    logits = specialist.corrected(specialist(x))  # Of class 0, class 1 and the dustbin
+    ```
     """
 
     def __init__(
@@ -122,7 +139,7 @@ class Specialist(Composite):
         rows = _in_turn(
             *(tf.data.Dataset.from_tensor_slices(i).shuffle(len(i), seed) for i in (own, rest))
         ).apply(tf.data.experimental.assert_cardinality(2 * len(own)))
-        return rows.map(lambda row: tree.map_structure(lambda a: tf.gather(a, row), data))
+        return rows.map(lambda row: take_rows(data, row))
 
     @property
     def _correction(self) -> np.ndarray:
@@ -130,7 +147,7 @@ class Specialist(Composite):
         return np.array([0] * len(self.classes) + [math.log(odds)], "float32")
 
     def _relabel(self, y: Tensor) -> Tensor:
-        matches = tf.equal(_class_numbers(y)[:, None], list(self.classes))
+        matches = tf.equal(class_numbers(y, rank=1)[:, None], list(self.classes))
         return tf.argmax(
             tf.cast(tf.pad(matches, [[0, 0], [0, 1]], constant_values=True), "int32"), 1
         )
@@ -142,17 +159,12 @@ class Specialist(Composite):
 def class_logits(scores: Scores, inputs: Tree, training: bool) -> Tensor:
     """The logits, (batch, classes), of a model that picks one class for each example."""
     logits = scores(inputs, training=training)["logits"]
-    if len(logits.shape) != 2 or logits.shape[-1] < 2 or scores.port.head is Head.SIGMOID:
+    if len(logits.shape) != 2 or logits.shape[-1] < 2 or scores.info.head is Head.SIGMOID:
         raise ValueError(
             "Specialists need a model that picks one class out of several for each example. "
-            f"Received: a {scores.port.head.value} output of shape {scores.port.shape}"
+            f"Received: a {scores.info.head.value} output of shape {scores.info.shape}"
         )
     return logits
-
-
-def _class_numbers(y: Tensor) -> Tensor:
-    one_hot = y.shape.rank == 2 and y.shape[-1] > 1
-    return tf.cast(tf.argmax(y, axis=-1) if one_hot else tf.reshape(y, [-1]), "int32")
 
 
 def _in_turn(own: tf.data.Dataset, rest: tf.data.Dataset) -> tf.data.Dataset:

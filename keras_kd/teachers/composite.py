@@ -1,6 +1,7 @@
 """The base of the models that are made of the user's models."""
 
 import copy
+import os
 from collections.abc import Iterator
 from typing import Any, Self
 
@@ -10,7 +11,7 @@ from keras import tree
 from keras_kd.common.private_api import tracked_layers
 from keras_kd.common.types import Tree
 from keras_kd.probing import taps
-from keras_kd.probing.preprocessing import is_preprocessed
+from keras_kd.probing.preprocessing import Pipeline
 
 
 class Composite(keras.Model):
@@ -25,7 +26,8 @@ class Composite(keras.Model):
 
     def declare_inputs_of(self, inner: keras.Model) -> None:
         """Takes on the inputs that `inner` declares, if any, which builds and checks the model."""
-        if not is_preprocessed(inner) and (declared := taps.declared_inputs(inner)) is not None:
+        declared = taps.declared_inputs(inner)
+        if declared is not None and not Pipeline(inner).preprocesses:
             inputs = tree.map_structure(
                 lambda x: keras.KerasTensor(x.shape, x.dtype, x.sparse, x.ragged), declared
             )
@@ -38,9 +40,16 @@ class Composite(keras.Model):
     def compute_mask(self, inputs: Tree, previous_mask: Tree) -> None:
         """The models inside decide what becomes of a mask."""
 
-    def save(self, *args: Any, **kwargs: Any) -> None:
+    def save(
+        self,
+        filepath: str | os.PathLike,
+        overwrite: bool = True,
+        zipped: bool | None = None,
+        **kwargs: Any,
+    ) -> None:
         """As `keras.Model.save`. Models inside that share a layer are stored with a copy each."""
-        keras.Model.save(separate_copy(self) if share_layers(self) else self, *args, **kwargs)
+        model = separate_copy(self) if share_layers(self) else self
+        keras.Model.save(model, filepath, overwrite, zipped, **kwargs)
 
     def save_assets(self, folder: str) -> None:
         check_loadable(self.name, self)

@@ -11,9 +11,10 @@ from keras_kd.common.checks import check_choice
 from keras_kd.common.private_api import attach_mask, mask_of
 from keras_kd.common.types import Tensor, Tree
 from keras_kd.probing.heads import Head
+from keras_kd.probing.tasks import TASKS, decide_task
 from keras_kd.probing.votes import Votes, attach_votes, mix
 from keras_kd.teachers.composite import Composite
-from keras_kd.teachers.scores import TASKS, Scores, stated_task
+from keras_kd.teachers.scores import Scores
 
 
 @keras.saving.register_keras_serializable("keras_kd")
@@ -30,6 +31,16 @@ class Ensemble(Composite):
         task: `"softmax"` for one class out of several, `"sigmoid"` for independent labels, or
             `"regression"` to average the outputs as they are. By default it follows from the
             members' heads or their compiled losses; failing that, the outputs are logits.
+
+    Example:
+
+    ```python
+    ensemble = kd.Ensemble([teacher, other_teacher], member_weights=[2, 1])
+    probabilities = ensemble.predict(x)
+    distiller = kd.Distiller(ensemble, student)
+    distiller.compile("adam", loss)
+    distiller.fit(x, y)
+    ```
     """
 
     def __init__(
@@ -71,16 +82,16 @@ class Ensemble(Composite):
         return output
 
     def _settle_task(self) -> str:
-        ports = [scores.port for scores in self._scores]
-        if len({(len(port.shape), port.shape[-1]) for port in ports}) > 1:
+        outputs = [scores.info for scores in self._scores]
+        if len({(len(x.shape), x.shape[-1]) for x in outputs}) > 1:
             raise ValueError(
                 "All `members` must score the same classes. "
-                f"Received: outputs of shapes {[port.shape for port in ports]}"
+                f"Received: outputs of shapes {[x.shape for x in outputs]}"
             )
-        one_unit = ports[0].shape[-1] == 1
-        task = self.task or stated_task(self.members, ports) or "softmax"
+        one_unit = outputs[0].shape[-1] == 1
+        task = self.task or decide_task(outputs, models=self.members) or "softmax"
         task = "sigmoid" if one_unit and task == "softmax" else task
-        unclear = [x.name for x in self._scores if x.port.head is Head.UNKNOWN]
+        unclear = [x.name for x in self._scores if x.info.head is Head.UNKNOWN]
         if task == "sigmoid" and unclear:
             raise ValueError(
                 f"It is unclear whether {unclear} give logits or probabilities. End each in a "

@@ -1,16 +1,24 @@
-"""The teacher's forward pass, which leaves the teacher as it was."""
+"""A Keras model as the teacher. Its pass leaves it as it was."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from keras_kd.common.interception import all_layers, intercept
-from keras_kd.common.types import Tree
-from keras_kd.probing.probe import Reader, Readings
-from keras_kd.teachers.cache import rows
+from keras_kd.common.specs import any_batch_like, spec_of
+from keras_kd.common.types import Tap, Tree
+from keras_kd.probing.preprocessing import Pipeline
+from keras_kd.probing.probe import ModelPass, ModelProbe
+from keras_kd.probing.records import TapTable, TapValues
+from keras_kd.teachers import trials
+from keras_kd.teachers.base import Fingerprinter, Teacher, TeacherPass, UnsafeToCache
+from keras_kd.teachers.cache.fingerprint import GraphFingerprint
+from keras_kd.teachers.composite import separate_copy
 from keras_kd.teachers.folding import fold_batch_norms
 
 _SELF_UPDATING = (keras.layers.BatchNormalization, keras.layers.SpectralNormalization)
@@ -24,67 +32,142 @@ class NoTeacher(keras.Model):
         return []
 
 
-class FrozenPass:
-    """Reads the teacher with `training=False`. `traced` is shared by all that call it.
+class KerasTeacher(Teacher):
+    """Runs the model with `training=False`."""
 
-    Args:
-        reader: The teacher.
-        dtype: A 16-bit type to compute in, or `None` for the teacher's own.
-    """
-
-    def __init__(self, reader: Reader, dtype: str | None) -> None:
-        self.reader, self._dtype = reader, dtype
-        self._use_folding(True)
+    def __init__(self, model: keras.Model, preprocessing: Callable | None) -> None:
+        self._pipeline = Pipeline(model, preprocessing)
 
     @property
-    def tolerance(self) -> float:
-        """How far two passes may differ by rounding, as a share of the largest value."""
-        dtypes = {self._dtype, *(layer.compute_dtype for layer in all_layers(self.reader.model))}
-        return 3e-2 if dtypes & {"bfloat16", "float16"} else 1e-4
+    def model(self) -> keras.Model:
+        return self._pipeline.model
 
-    def run(self, inputs: Tree) -> Readings:
-        # Folding only pays in a graph, where the first run of each convolution is dropped.
-        return self._read(inputs, self._folds and not tf.executing_eagerly(), self._dtype)
+    @property
+    def preprocessing(self) -> Callable | None:
+        return self._pipeline.preprocessing
 
-    def verify(self, x: Tree) -> None:
-        """Compares each shortcut with the teacher as it is, on real rows."""
-        layers = all_layers(self.reader.model)
-        if not (self._dtype or any(isinstance(x, keras.layers.BatchNormalization) for x in layers)):
-            return
+    @property
+    def preprocesses(self) -> bool:
+        return self._pipeline.preprocesses
 
-        def values(fold: bool, dtype: str | None) -> Tree:
-            with keras.StatelessScope():
-                inputs = rows.first(self.reader.inputs(x))
-                return [reading.values for reading in self._read(inputs, fold, dtype).values()]
+    @property
+    def layers(self) -> list[keras.Layer]:
+        return self._pipeline.layers
 
-        try:
-            original = values(fold=False, dtype=None)
-        except rows.BATCH_ERRORS:  # It runs on whole batches only, which are costly to run eagerly.
-            self._use_folding(False)
-            return
-        tolerance = 0.25 if self._dtype else self.tolerance
-        if rows.answers_match(original, values(True, self._dtype), tolerance):
-            return
-        self._use_folding(False)
-        if self._dtype and not rows.answers_match(original, values(False, self._dtype), tolerance):
-            raise ValueError(
-                "The teacher's answers overflow or change by over a quarter in this precision. "
-                f"Leave `teacher_dtype` out. Received: teacher_dtype='{self._dtype}'"
-            )
+    def separate_copy(self) -> Teacher:
+        return KerasTeacher(separate_copy(self.model), separate_copy(self.preprocessing))
 
-    def _use_folding(self, folds: bool) -> None:
-        self._folds = folds
-        self.traced = tf.function(self.run, autograph=False)
+    def trace(self, taps: Iterable[Tap], x_spec: Tree, dtype: str | None) -> TeacherPass:
+        return _traced(self._pipeline, taps, x_spec, _Shortcuts(fold=True, dtype=dtype))
 
-    def _read(self, inputs: Tree, fold: bool, dtype: str | None) -> Readings:
-        layers = all_layers(self.reader.model)
+
+@dataclasses.dataclass(frozen=True)
+class _Shortcuts:
+    """What makes a pass faster than the model's own."""
+
+    fold: bool
+    dtype: str | None
+
+    def run(self, model: keras.Model, run: Callable[[], ModelPass]) -> ModelPass:
+        layers = all_layers(model)
         norms = [layer for layer in layers if isinstance(layer, _SELF_UPDATING)]
         with (
-            _computing_in(dtype, layers),
-            fold_batch_norms(layers if fold else []),
+            _computing_in(self.dtype, layers),
+            fold_batch_norms(layers if self.fold else []),
             intercept(norms, _keep_statistics),
         ):
-            return self.reader.read(inputs, training=False)[1]
+            return run()
+
+
+@dataclasses.dataclass(frozen=True)
+class _KerasPass(TeacherPass):
+    probe: ModelProbe
+    shortcuts: _Shortcuts
+
+    @property
+    def table(self) -> TapTable:
+        return self.probe.table
+
+    @property
+    def preprocesses(self) -> bool:
+        return self.probe.pipeline.preprocesses
+
+    @property
+    def supports_xla(self) -> bool:
+        return all(layer.supports_jit for layer in [self._model, *all_layers(self._model)])
+
+    def checked_on(self, x: Tree, scored: Collection[str]) -> TeacherPass:
+        checked, safe = self, self._safe_shortcuts(x)
+        if safe != self.shortcuts:
+            checked = _traced(self.probe.pipeline, self.probe.wanted, spec_of(x), safe)
+        return _KerasPass(checked.probe.with_heads_from_values(x, scored), safe)
+
+    def inputs(self, x: Tree) -> Tree:
+        return self.probe.pipeline.inputs(x)
+
+    def answers(self, inputs: Tree) -> TapValues:
+        if tf.executing_eagerly():  # Folding only pays in a graph, which drops dead code.
+            return self._run(inputs, dataclasses.replace(self.shortcuts, fold=False))
+        return self.probe.traced(inputs)
+
+    def fingerprinter(self, summarize: Callable[[TapValues], Tree], inputs: Tree) -> Fingerprinter:
+        # This graph's operations name the subfolder of the caches that users have stored.
+        function = tf.function(lambda x: summarize(self._run(x, self.shortcuts)), autograph=False)
+        try:
+            traced = function.get_concrete_function(any_batch_like(inputs))
+        except trials.BATCH_ERRORS as error:
+            raise UnsafeToCache("the teacher needs a fixed batch size") from error
+        fingerprinter = GraphFingerprint(traced)
+        trials.check_rows_independent(traced, inputs, self._rounding)
+        return fingerprinter
+
+    @property
+    def _model(self) -> keras.Model:
+        return self.probe.pipeline.model
+
+    @property
+    def _rounding(self) -> float:
+        """How far two passes may differ, as a share of the largest value."""
+        dtypes = {self.shortcuts.dtype, *(x.compute_dtype for x in all_layers(self._model))}
+        return 3e-2 if dtypes & {"bfloat16", "float16"} else 1e-4
+
+    def _run(self, inputs: Tree, shortcuts: _Shortcuts) -> TapValues:
+        return shortcuts.run(self._model, lambda: self.probe.run(inputs, training=False)).values
+
+    def _safe_shortcuts(self, x: Tree) -> _Shortcuts:
+        """Those with which the teacher gives its own answers on a few rows of `x`."""
+        dtype, layers = self.shortcuts.dtype, all_layers(self._model)
+        if not (dtype or any(isinstance(x, keras.layers.BatchNormalization) for x in layers)):
+            return self.shortcuts
+
+        def answers(shortcuts: _Shortcuts) -> Tree:
+            with keras.StatelessScope():
+                values = self._run(trials.first_rows(self.inputs(x)), shortcuts)
+            return [value.values for value in values.values()]
+
+        unfolded = _Shortcuts(fold=False, dtype=dtype)
+        try:
+            original = answers(_Shortcuts(fold=False, dtype=None))
+        except trials.BATCH_ERRORS:  # It takes whole batches only, which are costly to run eagerly.
+            return unfolded
+        tolerance = 0.25 if dtype else self._rounding
+        if trials.answers_match(original, answers(self.shortcuts), tolerance):
+            return self.shortcuts
+        if dtype and not trials.answers_match(original, answers(unfolded), tolerance):
+            raise ValueError(
+                "The teacher's answers overflow or change by over a quarter in this precision. "
+                f"Leave `teacher_dtype` out. Received: teacher_dtype='{dtype}'"
+            )
+        return unfolded
+
+
+def _traced(
+    pipeline: Pipeline, taps: Iterable[Tap], x_spec: Tree, shortcuts: _Shortcuts
+) -> _KerasPass:
+    wrapper = functools.partial(shortcuts.run, pipeline.model)
+    return _KerasPass(
+        ModelProbe.trace("teacher", pipeline, taps, x_spec, wrapper=wrapper), shortcuts
+    )
 
 
 @contextlib.contextmanager

@@ -1,24 +1,23 @@
 """Any classifier's output as logits, for the models that are built on other models."""
 
-from collections.abc import Sequence
-
 import keras
 import tensorflow as tf
 
 from keras_kd.common.private_api import attach_mask
+from keras_kd.common.specs import spec_of
 from keras_kd.common.types import Tensor, Tree
-from keras_kd.objective import labels
 from keras_kd.probing import heads
 from keras_kd.probing.heads import Head
-from keras_kd.probing.probe import Port, Reader
-
-TASKS = ("softmax", "sigmoid", "regression")
+from keras_kd.probing.preprocessing import Pipeline
+from keras_kd.probing.probe import ModelPass, ModelProbe
+from keras_kd.probing.records import TapInfo, TapTable
 
 
 class Scores(keras.Layer):
     """Calls a model with one output, and gives its `"values"` and its `"logits"`.
 
-    Both are in float32 with the classes last, whatever the model ends in.
+    Both are in float32 with the classes last, whatever the model ends in. The class's name and
+    its attribute `model` are paths in stored files.
     """
 
     def __init__(self, model: keras.Model, name: str) -> None:
@@ -26,17 +25,18 @@ class Scores(keras.Layer):
             raise TypeError(f"`{name}` must be a `keras.Model`. Received: {model!r}")
         super().__init__(name=name, dtype="float32", autocast=False)
         self.model = model
-        self._reader = Reader(name, model, None, [])
+        self._table: TapTable | None = None
 
     @property
-    def port(self) -> Port:
-        """What is known of the output after the first call."""
-        if len(self._reader.outputs) != 1:
+    def info(self) -> TapInfo:
+        """What the first call showed of the model's output."""
+        names = self._table.output_names if self._table else []
+        if not self._table or len(names) != 1:
             raise ValueError(
                 f"`{self.name}` must have one output. Cut it down with `keras.Model(inputs, "
-                f"output)`. Received: {[port.name for port in self._reader.outputs]}"
+                f"output)`. Received: {names}"
             )
-        return self._reader.outputs[0]
+        return self._table.outputs[0]
 
     @property
     def metrics(self) -> list[keras.Metric]:
@@ -47,27 +47,14 @@ class Scores(keras.Layer):
         """`call` attaches the mask of the model's output."""
 
     def call(self, inputs: Tree, training: bool = False) -> dict[str, Tensor]:
-        inputs = self._reader.inputs(inputs, training)
-        if tf.executing_eagerly() and not self._reader.ports:  # Only a graph shows the head.
-            trace = tf.function(lambda x: self._reader.read(x, False), autograph=False)
-            trace.get_concrete_function(inputs)
-        _, readings = self._reader.read(inputs, training)
-        port = self.port
-        reading = readings[port.key]
-        values, unknown = port.feature(reading), port.head is Head.UNKNOWN
-        logits = heads.invert_distributions(values) if unknown else port.logits(reading)
+        pipeline = Pipeline(self.model)
+        if self._table is None and tf.executing_eagerly():  # Only a graph shows the head.
+            self._table = ModelProbe.trace(self.name, pipeline, [], spec_of(inputs)).table
+        result = ModelPass(self.model, pipeline.inputs(inputs, training), [], training)
+        self._table = self._table or result.describe(self.name)
+        info = self.info
+        values, unknown = info.feature(result.values), info.head is Head.UNKNOWN
+        logits = heads.invert_distributions(values) if unknown else info.logits(result.values)
         for scores in values, logits:
-            attach_mask(scores, reading.mask)
+            attach_mask(scores, result.values[info.key].mask)
         return {"values": values, "logits": logits}
-
-
-def stated_task(models: Sequence[keras.Model], ports: Sequence[Port]) -> str | None:
-    """The one of `TASKS` that the models' heads, or else their compiled losses, stand for."""
-    stated = {port.head.value for port in ports}.intersection(TASKS)
-    stated = stated or set(filter(None, map(labels.compiled_task, models)))
-    if len(stated) > 1:
-        raise ValueError(
-            f"The models' heads or compiled losses stand for different tasks, {sorted(stated)}. "
-            "Say which one holds with `task=`."
-        )
-    return next(iter(stated), None)

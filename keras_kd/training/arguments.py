@@ -1,4 +1,4 @@
-"""Checks of what the Distiller is given, which need no data."""
+"""Checks of what the Distiller is given, before any step."""
 
 import warnings
 from collections.abc import Sequence
@@ -7,9 +7,14 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from keras_kd import distribute
+from keras_kd.common import repairs
 from keras_kd.common.interception import all_layers
+from keras_kd.common.private_api import Compiled
+from keras_kd.common.types import Tree
 from keras_kd.losses import Blend, DistillationLoss
 from keras_kd.teachers.keras_model import NoTeacher
+from keras_kd.training.setup import Setup
 
 RESERVED_LOGS = ("loss", "student_loss", "agreement")
 
@@ -21,19 +26,17 @@ def check_models(teacher: Any, student: Any) -> None:
             f"importing Keras. Received: '{keras.backend.backend()}'"
         )
     for name, model in ("teacher", teacher), ("student", student):
-        if any(base.__module__.startswith("tf_keras") for base in type(model).__mro__):
-            raise TypeError(
-                f"`{name}` must be a Keras 3 model, but this is a `tf_keras` (Keras 2) model. "
-                "Build it with `import keras`, or export it and load it with "
-                "`keras.layers.TFSMLayer`."
-            )
         if not isinstance(model, keras.Model):
-            raise TypeError(f"`{name}` must be a `keras.Model`. Received: {name}={model!r}")
+            raise TypeError(
+                f"`{name}` must be a `keras.Model` of Keras 3. One of `tf_keras` can be exported, "
+                f"and loaded with `keras.layers.TFSMLayer`. Received: {name}={model!r}"
+            )
     if teacher is student:
         raise ValueError(
             f"`teacher` and `student` are the same model, '{teacher.name}'. Make the student with "
             "`keras.models.clone_model`."
         )
+    _check_nothing_shared(teacher, student)
     for method in "train_step", "compute_loss":
         if getattr(type(student), method) is not getattr(keras.Model, method):
             warnings.warn(
@@ -43,7 +46,16 @@ def check_models(teacher: Any, student: Any) -> None:
             )
 
 
-def check_nothing_shared(teacher: keras.Model, student: keras.Model) -> None:
+def check_built(setup: Setup) -> None:
+    """The checks that need the models' and the metrics' variables."""
+    _check_nothing_shared(**setup.models)
+    metrics = setup.compiled.metrics
+    distribute.check(setup.strategy, setup.models | {f"metric '{m.name}'": m for m in metrics})
+    logged = [inner.name for m in metrics for inner in getattr(m, "metrics", None) or [m]]
+    _check_log_keys({loss.name for loss in setup.losses}, logged)
+
+
+def _check_nothing_shared(teacher: keras.Model, student: keras.Model) -> None:
     """Raises if training the student would change the teacher."""
     teachers = {id(weight) for weight in teacher.weights}
     for layer in [student, *all_layers(student)][::-1]:
@@ -79,11 +91,11 @@ def named_losses(given: Any, teacher: keras.Model) -> list[DistillationLoss]:
             number += 1
             loss.name = f"{stem}_{number}"
         taken.add(loss.name)
-    check_log_keys(taken, RESERVED_LOGS)
+    _check_log_keys(taken, RESERVED_LOGS)
     return losses
 
 
-def check_log_keys(ours: set[str], others: Sequence[str]) -> None:
+def _check_log_keys(ours: set[str], others: Sequence[str]) -> None:
     if clashes := sorted(ours.intersection(others)):
         raise ValueError(
             f"Two logs would be called '{clashes[0]}'. Give the loss or the metric another `name`."
@@ -98,7 +110,22 @@ def check_labels(y: Any, argument: str) -> None:
         )
 
 
-def check_validation_labels(data: Any) -> None:
+def with_labels(
+    compiled: Compiled, y: Tree, sample_weight: Tree, validation: Tree = None
+) -> tuple[Tree, Tree]:
+    """`y` and the validation data: checked if labels are needed, and else fit for Keras."""
+    if compiled.needs_labels:
+        if validation is not None:
+            _check_validation_labels(validation)
+        return y, validation
+    if isinstance(validation, tuple | list) and len(validation) == 3:
+        x, labels, weights = validation
+        validation = x, with_labels(compiled, labels, weights)[0], weights
+    unlabelled = y is None and sample_weight is not None
+    return repairs.empty_labels(sample_weight) if unlabelled else y, validation
+
+
+def _check_validation_labels(data: Any) -> None:
     """Raises now, not after the first epoch, for data that shows its form without being read."""
     source, y, _ = keras.utils.unpack_x_y_sample_weight(data)
     if isinstance(source, tf.data.Dataset):

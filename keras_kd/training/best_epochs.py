@@ -8,7 +8,7 @@ import keras
 from keras.callbacks import Callback, EarlyStopping, ModelCheckpoint, ReduceLROnPlateau
 
 from keras_kd.common import schedules
-from keras_kd.objective.auto_weights import AutoWeights
+from keras_kd.training.setup import Setup
 
 _BEST_KEEPERS = (EarlyStopping, ModelCheckpoint, ReduceLROnPlateau)
 
@@ -19,17 +19,16 @@ class FormulaWatch:
     A weight that warms up raises the loss, so the first epoch would otherwise stay the best.
     """
 
-    def __init__(self, auto_weights: AutoWeights) -> None:
-        self._auto_weights = auto_weights
+    def __init__(self) -> None:
         self._last: dict[str, Any] = {}  # Outlasts a `fit`, as a checkpoint's best does.
 
-    def callback(self, distiller: keras.Model, others: Sequence[Callback]) -> Callback:
+    def callback(self, setup: Setup, others: Sequence[Callback]) -> Callback:
         """The callback that must run before `others`."""
         keepers = [callback for callback in others if isinstance(callback, _BEST_KEEPERS)]
         at_begin: dict[str, list] = {}
 
         def on_epoch_end(epoch: int, logs: Mapping[str, float]) -> None:
-            now = self._formulas(distiller)
+            now = self._formulas(setup)
             # A training log spans the epoch, while a validation log is of its end.
             formulas: dict[str, Any] = {key: (at_begin[key], now[key]) for key in now}
             formulas |= {f"val_{key}": now[key] for key in now if f"val_{key}" in logs}
@@ -40,21 +39,21 @@ class FormulaWatch:
                     keeper.best = math.inf  # Not `None`, which even NaN would beat.
 
         return keras.callbacks.LambdaCallback(
-            on_epoch_begin=lambda *_: at_begin.update(self._formulas(distiller)),
+            on_epoch_begin=lambda *_: at_begin.update(self._formulas(setup)),
             on_epoch_end=on_epoch_end,
         )
 
-    def _formulas(self, distiller: keras.Model) -> dict[str, list]:
+    def _formulas(self, setup: Setup) -> dict[str, list]:
         """For `loss` and for each term, the present values of the settings that it depends on."""
 
         def now(setting: Any) -> Any:
-            step = distiller.optimizer.iterations
+            step = setup.optimizer.iterations
             return float(setting(step)) if schedules.is_schedule(setting) else setting
 
-        losses = distiller.distillation_losses
+        losses = setup.losses
         terms = {
             loss.name: [now(getattr(loss, name)) for name in loss.settings if name != "weight"]
             for loss in losses
         }
-        weights = [now(distiller.student_loss_weight), *(now(loss.weight) for loss in losses)]
-        return terms | {"loss": [terms, weights, self._auto_weights.values]}
+        weights = [now(setup.alpha), *(now(loss.weight) for loss in losses)]
+        return terms | {"loss": [terms, weights, setup.auto_weights.values]}

@@ -1,40 +1,29 @@
 """Feed the steps: fetch a batch, get its targets, run the compiled step."""
 
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Protocol
+from typing import NamedTuple
 
-import keras
 import tensorflow as tf
 from keras import tree
 
 from keras_kd import distribute
 from keras_kd.common.batches import as_tensors
-from keras_kd.common.types import Tensor, Tree
+from keras_kd.common.types import Logs, Strategy, Tensor, Tree
+from keras_kd.training.plan import Feed, TrainingPlan
 
 
-class Batch(tuple):
-    """`(x, y, sample_weight)`, cut to what was given, with what was worked out for it before."""
+class Run(NamedTuple):
+    """What holds during one `fit` or `evaluate`. The defaults are for `train_on_batch`."""
 
-    targets: Tree = None
-    share: Tensor | None = None
+    teacher_may_change: bool = False  # Between two steps of a pass.
+    steps: float = 1  # In a pass, at most.
 
 
-class Feeder(Protocol):
-    """What a `Loop` asks of the Distiller."""
+class ReplicaBatch(tuple):
+    """The batch that a subclass's step gets. It carries `Feed.counted` through to `super()`."""
 
-    def prepare(self, batch: Tree, training: bool) -> None:
-        """Called with the first batch, before any step."""
-
-    def fetch_targets(self, batches: Sequence[Tree], training: bool) -> Sequence[Tree]:
-        """The targets for each local replica's batch."""
-
-    def before_update(self, arguments: Sequence[Tree]) -> None:
-        """Called before each training step, with what `with_batch` takes for each replica."""
-
-    def may_work_ahead(self, steps_done: int) -> bool:
-        """Whether it is safe to get the next step's batch and targets during this one."""
+    counted: Tensor | None = None
 
 
 class Loop:
@@ -44,70 +33,90 @@ class Loop:
     only, in every mode: XLA and strategies included.
 
     Args:
-        model: The Distiller, which is also the `Feeder`.
-        step: Its `train_step` or `test_step`.
-        training: Which of the two it is.
+        plan_for: From the first batch and `training` to the plan.
+        training: Whether the steps update the student.
+        strategy: Whose replicas run them.
+        steps: For each call: Keras's `steps_per_execution`.
+        own_step: A subclass's step. It may change the batch or the teacher, so it gets no targets.
     """
 
-    def __init__(self, model: keras.Model, step: Callable, training: bool) -> None:
-        self._feeder: Feeder = model
-        self._steps, self._strategy = model.steps_per_execution, model.distribute_strategy
-        self._training, self._prepared = training, False
-        mode = distribute.Mode(model.run_eagerly, model.jit_compile)
-        self._step = distribute.step_function(model, functools.partial(with_batch, step), mode)
+    def __init__(
+        self,
+        plan_for: Callable[[Tree, bool], TrainingPlan],
+        training: bool,
+        strategy: Strategy,
+        steps: int,
+        own_step: Callable[[Tree], Logs] | None,
+    ) -> None:
+        self._plan_for, self._training, self._strategy = plan_for, training, strategy
+        self._steps, self._own_step = steps, own_step
+        self._plan: TrainingPlan | None = None
         # A step does not keep a CPU busy, so the next one's data and targets come almost free.
         on_cpu = not tf.config.list_logical_devices("GPU")
-        self._overlaps = on_cpu and not mode.eager and self._strategy.num_replicas_in_sync == 1
+        self._reads_ahead = on_cpu and strategy.num_replicas_in_sync == 1
         self._thread = ThreadPoolExecutor(1)
         self._last_shapes: list[tf.TensorShape] = []
-        self.end_pass()
+        self.begin_pass(Run())
 
-    def end_pass(self) -> None:
-        self._done = 0
-        self._ahead: Sequence[Tree] | None = None
+    def begin_pass(self, run: Run) -> None:
+        self._run, self._done = run, 0
+        self._ahead: Sequence[Feed] | None = None
 
-    def __call__(self, iterator: Iterator[Tree]) -> dict[str, Tensor]:
+    def __call__(self, iterator: Iterator[Tree]) -> Logs:
         logs = None
         for _ in range(self._steps):
-            arguments, self._ahead = self._ahead or self._arguments(iterator), None
-            if not arguments:
+            feeds, self._ahead = self._ahead or self._next_feeds(iterator), None
+            if not feeds or self._plan is None:
                 break
             self._done += 1
             if self._training:
-                self._feeder.before_update(arguments)
-            if self._overlaps and self._feeder.may_work_ahead(self._done) and self._warm(arguments):
-                ahead = self._thread.submit(self._arguments, iterator)
+                self._plan.before_update(feeds)
+            if self._may_read_ahead(self._plan, feeds):
+                ahead = self._thread.submit(self._next_feeds, iterator)
                 try:
-                    logs = self._step(arguments)
+                    logs = self._step(feeds)
                 finally:  # Even after an error, nothing may go on in the background.
                     self._ahead = ahead.result()
             else:
-                logs = self._step(arguments)
+                logs = self._step(feeds)
         if logs is None:
             raise StopIteration
         return logs
 
-    def _arguments(self, iterator: Iterator[Tree]) -> Sequence[Tree]:
-        """The next step's argument for each local replica; none when the data has run out."""
+    def _next_feeds(self, iterator: Iterator[Tree]) -> Sequence[Feed]:
+        """One for each local replica; none when the data has run out."""
         batch = next(iterator, None)
         if batch is None:
             return []
-        batches, shares = distribute.split(self._strategy, as_tensors(batch))
-        if not self._prepared:
-            self._feeder.prepare(batches[0], self._training)
-            self._prepared = True
-        targets = self._feeder.fetch_targets(batches, self._training)
-        return list(zip(batches, targets, shares, strict=True))
+        batches, counted = distribute.split(self._strategy, as_tensors(batch))
+        plan = self._plan or self._start(batches[0])
+        targets: Sequence[Tree] = [None] * len(batches)
+        if not self._own_step:
+            targets = plan.targets(batches, self._training, self._run.teacher_may_change)
+        return list(map(Feed, batches, targets, counted))
 
-    def _warm(self, arguments: Sequence[Tree]) -> bool:
-        """Whether the step needs no trace. Two threads must not trace a shared layer at once."""
-        shapes = [x.shape for x in tree.flatten(arguments) if x is not None]
+    def _start(self, batch: Tree) -> TrainingPlan:
+        plan = self._plan_for(batch, self._training)
+        step = plan.train_step if self._training else plan.test_step
+        self._plan = plan
+        self._step = plan.compiled(_on_feed(self._own_step) if self._own_step else step)
+        return plan
+
+    def _may_read_ahead(self, plan: TrainingPlan, feeds: Sequence[Feed]) -> bool:
+        if plan.setup.mode.eager or self._run.teacher_may_change or not self._reads_ahead:
+            return False
+        if self._done >= self._run.steps:
+            return False
+        # New shapes may need a trace, and two threads must not trace a shared layer at once.
+        shapes = [x.shape for x in tree.flatten(feeds) if x is not None]
         last, self._last_shapes = self._last_shapes, shapes
         return last == shapes
 
 
-def with_batch(step: Callable, arguments: tuple) -> dict[str, Tensor]:
-    """Calls `step` on the `Batch` that one replica's data, targets and share make."""
-    batch = Batch(arguments[0])
-    batch.targets, batch.share = arguments[1:]
-    return step(batch)
+def _on_feed(step: Callable[[Tree], Logs]) -> Callable[[Feed], Logs]:
+    def call(feed: Feed) -> Logs:
+        batch = ReplicaBatch(feed.batch)
+        batch.counted = feed.counted
+        return step(batch)
+
+    return call

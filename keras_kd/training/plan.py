@@ -1,193 +1,181 @@
-"""All that is worked out from the first batch, and every check that needs data."""
+"""All that follows from one `compile` and its first batch, and the steps that carry it out."""
 
-import dataclasses
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import keras
 import tensorflow as tf
 from keras import tree
+from keras.utils import unpack_x_y_sample_weight
 
-from keras_kd.common import schedules
-from keras_kd.common.private_api import LabelMatch
+from keras_kd import distribute
+from keras_kd.common.rows import count_rows
 from keras_kd.common.specs import spec_of
-from keras_kd.common.types import Tree
-from keras_kd.losses import DistillationLoss, LogitLoss
-from keras_kd.losses.logits import same_classes
-from keras_kd.objective.agreement import Agreement
-from keras_kd.objective.auto_weights import AutoWeights, is_auto
-from keras_kd.objective.labels import LabelLoss
+from keras_kd.common.types import Logs, Tensor, Tree
+from keras_kd.losses import LogitLoss
+from keras_kd.objective.labels import find_label_losses
 from keras_kd.objective.objective import Objective
-from keras_kd.objective.terms import Term, connect, paired_outputs
-from keras_kd.probing import taps
-from keras_kd.probing.gradient_reach import read_differentiably, weights_beyond
-from keras_kd.probing.heads import Head
-from keras_kd.probing.probe import Port, Reader
-from keras_kd.probing.tasks import settle_task
-from keras_kd.teachers.keras_model import FrozenPass
+from keras_kd.objective.pairing import find_agreement, pair_taps, with_task
+from keras_kd.probing.gradient_reach import weights_beyond
+from keras_kd.probing.probe import ModelProbe
+from keras_kd.teachers.base import TeacherPass
+from keras_kd.teachers.cache.source import TargetSource
+from keras_kd.training import arguments
+from keras_kd.training.chance import ChanceCheck
+from keras_kd.training.setup import Setup
 
 
-@dataclasses.dataclass
-class Side:
-    """A model and what feeds it."""
+class Feed(NamedTuple):
+    """One replica's argument of a step."""
 
-    model: keras.Model
-    preprocessing: Callable | None
-
-
-class Wiring:
-    """Both models traced for an input spec, and the losses built on their taps."""
-
-    def __init__(
-        self,
-        teacher: Side,
-        student: Side,
-        losses: Sequence[DistillationLoss],
-        x_spec: Tree,
-        teacher_dtype: str | None,
-    ) -> None:
-        teacher_taps = tree.flatten([loss.teacher_layer for loss in losses])
-        student_taps = tree.flatten([loss.student_layer for loss in losses])
-        self.teacher = Reader("teacher", teacher.model, teacher.preprocessing, teacher_taps)
-        self.student = Reader("student", student.model, student.preprocessing, student_taps)
-        self.frozen_pass = FrozenPass(self.teacher, teacher_dtype)
-        student_pass = tf.function(lambda x: read_differentiably(self.student, x), autograph=False)
-        self.teacher_spec = _trace(self.teacher, self.frozen_pass.traced, x_spec)
-        self.student_spec = _trace(self.student, student_pass, x_spec)
-        self.terms = connect(losses, self.teacher, self.student)
+    batch: Tree  # `(x, y, sample_weight)`, cut to what was given.
+    targets: Tree  # `None` makes the step run the teacher.
+    counted: Tensor | None  # 0 where the rows are copies of another replica's.
 
 
-class Plan:
-    """What each step computes, and which weights it leaves alone.
+class TrainingPlan:
+    """What each step computes. Making it runs every check that needs data.
 
-    Args:
-        wiring: The traced models.
-        batch: The first batch, as `(x, y, sample_weight)`.
-        match_labels: Pairs the compiled losses with labels and outputs.
-        alpha: The label loss's weight, if there is a label loss.
-        auto_weights: The terms' weights.
+    A batch flows one way: `targets`, then the student's pass, the terms and the update.
     """
 
-    def __init__(
-        self,
-        wiring: Wiring,
-        batch: Tree,
-        match_labels: Callable[[Tree, Tree, Tree], list[LabelMatch]],
-        alpha: schedules.Schedulable,
-        auto_weights: AutoWeights,
-    ) -> None:
-        x, y, sample_weight = batch
-        self.wiring, self.student = wiring, wiring.student
-        label_losses = _label_losses(match_labels, y, wiring.student, sample_weight)
-        if not (label_losses or wiring.terms):
-            raise ValueError("With no teacher, `compile()` needs a `loss`.")
-        self._label_losses = label_losses
-        alpha = alpha if label_losses else 0.0
-        if alpha == 0 and all(is_auto(term.loss) for term in wiring.terms):
-            raise ValueError(
-                '`weight="auto"` needs a main loss to be measured against: a compiled `loss` with '
-                "`student_loss_weight` above 0, or another distillation loss with a number as its "
-                "`weight`."
-            )
-        used = [port for term in wiring.terms for port in term.ports]
-        features_only = alpha == 0 and not any(map(_scores_classes, wiring.terms))
+    def __init__(self, setup: Setup, batch: Tree) -> None:
+        x, y, sample_weight = unpack_x_y_sample_weight(batch)
+        teacher, student = _probe_models(setup, x)
+        labels = find_label_losses(setup.compiled, student.table, y, sample_weight)
+        paired = pair_taps(setup.losses, teacher.table, student.table)
+        terms = [with_task(term, labels).built() for term in paired]
+        alpha = setup.alpha if labels else 0.0
+        features_only = alpha == 0 and not any(term.reads_scores for term in terms)
+        agreement = (
+            None if features_only else find_agreement(terms, teacher.table, student.table, labels)
+        )
 
-        self._settle_heads(x, used, features_only)
-        for label in label_losses:
-            label.check()
-        for term in filter(_scores_classes, wiring.terms):
-            if len(term.ports) == 2:
-                settle_task(term, self._label_loss(term.ports[1]))
-        agreement = None if features_only else self._agreement()
-        self.objective = Objective(wiring.terms, label_losses, alpha, auto_weights, agreement)
+        self.setup, self._student = setup, student
+        self.objective = Objective(terms, labels, alpha, setup.auto_weights, agreement)
+        setup.compiled.build_metrics(y, student.table.output_specs)
+        arguments.check_built(setup)
+        self._source = TargetSource(
+            teacher, self.objective.targets, setup.cache, setup.strategy, setup.mode
+        )
+        self._chance = ChanceCheck(agreement, labels)
+        self._measure_gradients = self.compiled(self._gradient_norms, xla=False)
+        # Weight decay, regularisers and BatchNorm would move the layers that no term reaches.
+        tapped = tree.flatten([term.student for term in terms])
+        self._idle = weights_beyond(student, tapped) if features_only else []
 
-        # Without this, weight decay, regularisers and BatchNorm would move the unused layers.
-        idle: list[keras.Variable] = []
-        if features_only:
-            ports = [port for port in wiring.student.ports.values() if port in used]
-            idle = weights_beyond(wiring.student, ports, wiring.student_spec)
-        self._idle = set(map(id, idle))
-        self.idle_statistics = [weight for weight in idle if not weight.trainable]
-        self.label_index = self._label_index(agreement.student, y) if agreement else None
+    def check(self, batch: Tree, training: bool) -> None:
+        """Raises if the steps cannot run on batches like this one."""
+        rows = count_rows(batch[0]) * self.setup.strategy.num_replicas_in_sync
+        for loss in self.setup.losses:
+            loss.check_batch_size(rows)
+        if training:
+            if not self._trained_weights():
+                raise ValueError(
+                    f"The student '{self.setup.student.model.name}' has no trainable weight that "
+                    "the losses reach. Unfreeze it with `trainable = True`, or tap a later layer."
+                )
+            self.setup.build_optimizer()
 
-    def active(self, weights: Sequence[keras.Variable]) -> list[keras.Variable]:
-        """Those of `weights` that are to be trained."""
-        return [weight for weight in weights if id(weight) not in self._idle]
+    def compiled(
+        self, step: Callable[[Feed], Logs], xla: bool = True
+    ) -> Callable[[Sequence[Feed]], Logs]:
+        """`step` as a function of a feed for each local replica."""
+        setup = self.setup
+        mode = setup.mode._replace(xla=xla and setup.mode.xla)
+        return distribute.step_function(setup.strategy, step, mode, setup.optimizer, setup.logs)
 
-    def _label_loss(self, port: Port) -> LabelLoss | None:
-        return next((label for label in self._label_losses if label.is_on(port)), None)
+    def targets(
+        self, batches: Sequence[Tree], training: bool, teacher_may_change: bool
+    ) -> Sequence[Tree]:
+        """What the step needs from the teacher, for each local replica's batch."""
+        targets = self._source.fetch([batch[0] for batch in batches], training, teacher_may_change)
+        if training:
+            self._chance.observe(batches[0], targets[0])
+        return targets
 
-    def _label_index(self, port: Port, y: Tree) -> int | None:
-        """Where the labels for `port` are in the flattened `y`, if it has them."""
-        if label := self._label_loss(port):
-            return label.label_index
-        return None if y is None or tree.is_nested(y) else 0
+    def before_update(self, feeds: Sequence[Feed]) -> None:
+        self.setup.auto_weights.before_update(lambda: self._measure_gradients(feeds))
 
-    def _settle_heads(self, x: Tree, used: Sequence[Port], features_only: bool) -> None:
-        scored = [p for term in filter(_scores_classes, self.wiring.terms) for p in term.ports]
-        for reader in self.wiring.teacher, self.wiring.student:
-            outputs = [port for port in reader.outputs if port in used or not features_only]
-            reader.settle_heads(x, [p for p in reader.ports.values() if p in scored + outputs])
+    def train_step(self, feed: Feed) -> Logs:
+        optimizer, feed = self.setup.optimizer, self._with_targets(feed)
+        with _restored([w for w in self._idle if not w.trainable]), tf.GradientTape() as tape:
+            loss = optimizer.scale_loss(tf.reduce_sum(self._loss_parts(feed, training=True)))
+        weights = self._trained_weights()
+        distribute.apply(optimizer, tape.gradient(loss, weights), weights)
+        distribute.average_statistics(self.setup.student.model)
+        return self.setup.logs()
 
-    def _agreement(self) -> Agreement | None:
-        """The first pair of taps or outputs that is known to score the same classes."""
-        for term in self.wiring.terms:
-            if isinstance(term.loss, LogitLoss):
-                return _agreement_of(term.ports[0], term.ports[1], term.head)
-        for teacher, student in paired_outputs(self.wiring.teacher, self.wiring.student):
-            label = self._label_loss(student)
-            task = label.task if label else None
-            if task is None and Head.SOFTMAX in (teacher.head, student.head):
-                task = "softmax"
-            if task in ("softmax", "sigmoid") and same_classes(teacher.shape, student.shape):
-                return _agreement_of(teacher, student, task)
-        return None
+    def test_step(self, feed: Feed) -> Logs:
+        self._loss_parts(self._with_targets(feed), training=False)
+        return self.setup.logs()
+
+    def expect_new_data(self) -> None:
+        self._source.expect_new_data()
+
+    def end_pass(self) -> None:
+        self._chance.conclude()
+        self._source.end_pass()
+
+    def _with_targets(self, feed: Feed) -> Feed:
+        if feed.targets is not None:
+            return feed
+        return feed._replace(targets=self._source.live(feed.batch[0]))
+
+    def _loss_parts(self, feed: Feed, training: bool) -> Tensor:
+        """Runs the student once, updates the logs, and returns this replica's parts of the loss."""
+        student, compiled, optimizer = self.setup.student, self.setup.compiled, self.setup.optimizer
+        x, y, sample_weight = unpack_x_y_sample_weight(feed.batch)
+        inputs = student.inputs(x, training)
+        with distribute.own_added_losses(student.model):
+            result = self._student.run(inputs, training)
+        regularisers = student.model.losses
+        compiled.update_metrics(
+            *distribute.counted_rows((y, result.outputs, sample_weight), feed.counted)
+        )
+        return self.objective(
+            result.values,
+            feed.targets,
+            compiled.match_labels(y, result.outputs, sample_weight),
+            regularisers,
+            sample_weight,
+            step=0 if optimizer is None else tf.convert_to_tensor(optimizer.iterations),
+            counted=feed.counted,
+        )
+
+    def _gradient_norms(self, feed: Feed) -> Logs:
+        def forward() -> dict[str, Tensor]:
+            return self.objective.apart_from_auto(self._loss_parts(self._with_targets(feed), True))
+
+        return self.setup.auto_weights.measure(forward, self.setup.student.model.trainable_weights)
+
+    def _trained_weights(self) -> list[keras.Variable]:
+        idle = set(map(id, self._idle))
+        return [weight for weight in self.setup.trainable_variables() if id(weight) not in idle]
 
 
-def _scores_classes(term: Term) -> bool:
-    """Whether the term reads logits or an output of the student, not just inner features."""
-    outputs = [port for port in tree.flatten(term.student) if port.output_index is not None]
-    return isinstance(term.loss, LogitLoss) or bool(outputs)
+def _probe_models(setup: Setup, x: Tree) -> tuple[TeacherPass, ModelProbe]:
+    """Both models, with the heads known of all taps that may score classes."""
+    teacher, student = setup.trace(spec_of(x))
+    terms = pair_taps(setup.losses, teacher.table, student.table)
+    outputs_count = setup.compiled.has_loss or any(term.reads_scores for term in terms)
+    scored = []
+    for table, side in (teacher.table, "teacher"), (student.table, "student"):
+        taps = [
+            tap
+            for term in terms
+            for tap in tree.flatten(getattr(term, side))
+            if tap.is_output or isinstance(term.loss, LogitLoss)
+        ]
+        scored.append({tap.key for tap in taps + table.outputs * outputs_count})
+    return teacher.checked_on(x, scored[0]), student.with_heads_from_values(x, scored[1])
 
 
-def _agreement_of(teacher: Port, student: Port, head: str | None) -> Agreement:
-    one_width = teacher.shape[-1] == student.shape[-1]
-    return Agreement(teacher, student, multi_label=head == "sigmoid" and one_width)
-
-
-def _trace(reader: Reader, forward: Callable, x_spec: Tree) -> Tree:
-    """Builds the reader's model and traces it, which finds its ports. Returns its input's spec."""
-    spec = x_spec
-    if reader.preprocesses:
-        prepare = tf.function(reader.inputs, autograph=False)
-        spec = spec_of(prepare.get_concrete_function(x_spec).structured_outputs)
-    try:
-        taps.build(reader.model, spec)
-        forward.get_concrete_function(spec)  # type: ignore[attr-defined]
-    except (KeyError, TypeError, ValueError) as error:
-        if not isinstance(error, taps.TapError):
-            shapes = tree.map_structure(lambda x: str(x.shape), spec, none_is_leaf=False)
-            error.add_note(
-                f"This is the {reader.role}, on inputs of shape {shapes}. If it needs another "
-                f"size, type or set of keys, pass `{reader.role}_preprocessing`."
-            )
-        raise
-    return spec
-
-
-def _label_losses(
-    match_labels: Callable, y: Tree, student: Reader, sample_weight: Tree
-) -> list[LabelLoss]:
-    found: list[LabelLoss] = []
-
-    def probe(y: Tree, y_pred: Tree, sample_weight: Tree) -> None:
-        found.clear()  # A trace that creates variables runs twice.
-        outputs, labels = ({id(x): i for i, x in enumerate(tree.flatten(t))} for t in (y_pred, y))
-        for match in match_labels(y, y_pred, sample_weight):
-            output = student.ports.get(outputs.get(id(match.y_pred), -1))
-            label_index = labels.get(id(match.y_true))
-            found.append(LabelLoss(match.name, match.loss, match.weight, output, label_index))
-
-    tf.function(probe, autograph=False).get_concrete_function(
-        y, student.output_specs, sample_weight
-    )
-    return found
+@contextlib.contextmanager
+def _restored(variables: Sequence[keras.Variable]) -> Iterator[None]:
+    """Gives the variables their old values back after the block."""
+    before = [tf.identity(variable.value) for variable in variables]
+    yield
+    for variable, value in zip(variables, before, strict=True):
+        variable.assign(value)

@@ -37,6 +37,7 @@ def on_one_device(name):
 
 @pytest.mark.parametrize("devices", [2, 3])
 @pytest.mark.parametrize("name", scenarios.SCENARIOS)
+@pytest.mark.slow
 def test_mirrored_devices_match_one(name, devices):
     assert_close(scenarios.run(name, mirrored(devices)), on_one_device(name))
 
@@ -136,6 +137,7 @@ def finish_all(workers):
             worker.kill()
 
 
+@pytest.mark.slow
 def test_two_workers_match_one_device_and_only_the_chief_writes(tmp_path):
     finish_all(start_workers("scenarios.py", [tmp_path], [tmp_path]))
     expected = {name: on_one_device(name) for name in scenarios.SCENARIOS}
@@ -147,6 +149,7 @@ def test_two_workers_match_one_device_and_only_the_chief_writes(tmp_path):
     assert written == [{"results", "student.keras", "distiller.keras", "served"}, {"results"}]
 
 
+@pytest.mark.slow
 def test_two_workers_resume_after_one_is_killed(tmp_path):
     chief, victim = start_workers("resumable.py", [tmp_path, -1], [tmp_path, 5])
     try:

@@ -11,6 +11,8 @@ from helpers import ROOT, integers
 
 import keras_kd as kd
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def students(monkeypatch):

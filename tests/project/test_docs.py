@@ -1,5 +1,6 @@
-"""The manual's code runs, and its links lead somewhere."""
+"""The code of the manual and of the docstrings runs, and the links lead somewhere."""
 
+import inspect
 import re
 
 import keras
@@ -12,10 +13,16 @@ from keras import layers
 import keras_kd as kd
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PUBLIC = {
+    name: thing
+    for module in (kd, kd.callbacks, kd.losses, kd.specialists)
+    for name in module.__all__
+    if callable(thing := getattr(module, name))
+}
 
 
-def blocks(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+def blocks(text):
+    return re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
 
 
 def network(width, name):
@@ -25,8 +32,26 @@ def network(width, name):
     return keras.Sequential([keras.Input((16, 16, 3)), backbone, *head], name=name)
 
 
-@pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.stem)
-def test_the_code_runs(page, tmp_path, monkeypatch):
+@pytest.mark.parametrize("page", [x for x in PAGES if blocks(x.read_text())], ids=lambda x: x.stem)
+def test_the_manuals_code_runs(page, tmp_path, monkeypatch):
+    run(page.read_text(), str(page), tmp_path, monkeypatch)
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_a_public_name_has_its_real_signature_and_an_example_that_runs(name, tmp_path, monkeypatch):
+    thing = PUBLIC[name]
+    methods = [x for key, x in vars(thing).items() if inspect.isfunction(x) and key[0] != "_"]
+    for function in [thing, *methods]:
+        parameters = inspect.signature(function).parameters.values()
+        assert all(x.kind is not x.VAR_POSITIONAL for x in parameters), function
+    arguments = inspect.signature(thing).parameters.keys() - {"name", "trainable", "kwargs"}
+    text = inspect.getdoc(thing)
+    assert arguments and all(re.search(rf"\b{argument}[:,]", text) for argument in arguments)
+    assert name in "".join(blocks(text))
+    run(text, name, tmp_path, monkeypatch)
+
+
+def run(text, name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     strategy = mirrored(3)
     monkeypatch.setattr(tf.distribute, "MirroredStrategy", lambda: strategy)
@@ -42,8 +67,8 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
         "loss": from_logits(),
         "make_student": lambda: network(4, "student"),
     }
-    for block in blocks(page):
-        exec(compile(block, str(page), "exec"), names)
+    for block in blocks(text):
+        exec(compile(block, name, "exec"), names)
     np.testing.assert_equal(names["teacher"].get_weights(), before)
     assert all(np.isfinite(weight).all() for weight in names["student"].get_weights())
 

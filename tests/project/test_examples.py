@@ -13,6 +13,8 @@ import tensorflow as tf
 import tensorflow_datasets as tfds
 from helpers import ROOT, integers
 
+pytestmark = pytest.mark.slow
+
 BRIEF = ["--epochs", "1", "--teacher-epochs", "1"]
 
 

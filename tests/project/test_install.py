@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 from helpers import ROOT, finish, start
 
+pytestmark = pytest.mark.slow
+
 DISTIL = """
 import sys, keras, numpy as np, keras_kd as kd
 assert kd.__file__.startswith(sys.argv[1]), kd.__file__

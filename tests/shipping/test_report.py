@@ -25,14 +25,14 @@ from scipy.stats import entropy
 from sklearn import metrics
 
 import keras_kd as kd
-from keras_kd.shipping import candidate
+from keras_kd.shipping import costs
 
 X, Y = normal(50, 6), integers(CLASSES, 50)
 
 
 @pytest.fixture(autouse=True)
 def brief_timing(monkeypatch):
-    monkeypatch.setattr(candidate, "_ROUNDS", 1)
+    monkeypatch.setattr(costs, "_ROUNDS", 1)
 
 
 def compare(teacher, student, *data, **kwargs):
@@ -42,8 +42,8 @@ def compare(teacher, student, *data, **kwargs):
 
 def quality(*args, **kwargs):
     figures = compare(*args, **kwargs).to_dict()["student"]
-    costs = "parameters", "size_bytes", "latency_ms", "throughput"
-    return {key: value for key, value in figures.items() if key not in costs}
+    prices = "parameters", "size_bytes", "latency_ms", "throughput"
+    return {key: value for key, value in figures.items() if key not in prices}
 
 
 def calibration_error(confidence, right):

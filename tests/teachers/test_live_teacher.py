@@ -12,7 +12,7 @@ from keras import layers
 
 import keras_kd as kd
 from keras_kd.teachers import folding
-from keras_kd.teachers.cache.source import TeacherTargets
+from keras_kd.teachers.cache.source import TargetSource
 
 IMAGES = normal(12, 8, 8, 3)
 
@@ -48,7 +48,9 @@ def test_folding_changes_no_target_and_follows_the_weights(monkeypatch):
         assert_close({key: logs[key] for key in expected}, expected)
         teacher.get_layer("norm").gamma.assign_add(np.ones(4))
     assert len(folded) == 3
-    assert distiller.plan.wiring.frozen_pass._folds
+    folded.clear()
+    logs_of(distiller, IMAGES[:5])  # A new trace folds too, so the trial on real rows passed.
+    assert len(folded) == 3
 
 
 def test_a_fold_that_differs_from_the_teacher_is_not_used(monkeypatch):
@@ -81,9 +83,9 @@ def test_the_teacher_stops_at_the_last_tap_that_is_needed():
 
 
 def test_working_ahead_changes_nothing_and_never_crosses_an_epoch(monkeypatch):
-    threads, fetch = [], TeacherTargets.fetch
+    threads, fetch = [], TargetSource.fetch
     monkeypatch.setattr(
-        TeacherTargets, "fetch", lambda *args: threads.append(threading.get_ident()) or fetch(*args)
+        TargetSource, "fetch", lambda *args: threads.append(threading.get_ident()) or fetch(*args)
     )
 
     def train(**hooks):

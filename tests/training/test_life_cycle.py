@@ -116,6 +116,7 @@ def test_weights_of_the_wrong_model_raise_and_change_nothing(tmp_path, source):
     assert_close(distiller.student.get_weights(), mlp(2).get_weights(), 0)
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_weights_of_an_uninterrupted_one(tmp_path):
     finish(start(ROOT / "tests/resumable.py", tmp_path, 5), -signal.SIGKILL)
     strategy = tf.distribute.get_strategy()
@@ -187,6 +188,7 @@ fit(distiller, normal(4, 6), callbacks=[checkpoint])
 """
 
 
+@pytest.mark.slow
 def test_a_kill_during_the_write_leaves_the_last_good_student(tmp_path):
     finish(start("-c", KILLED_WHILE_WRITING, tmp_path), -signal.SIGKILL)
     saved = keras.saving.load_model(tmp_path / "student.keras")

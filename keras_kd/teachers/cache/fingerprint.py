@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from keras_kd.common.types import Tensor
+from keras_kd.teachers.base import UnsafeToCache
 
 # Stateful operations that only read, or only hold other operations.
 _HARMLESS = {
@@ -25,11 +26,7 @@ _HARMLESS = {
 _INCIDENTAL = {"config_proto", "executor_type", "shared_name"}
 
 
-class UnsafeToCache(Exception):
-    """The teacher's answer for a row does not follow from that row and known state alone."""
-
-
-class Identity:
+class GraphFingerprint:
     """Gives a fingerprint that changes whenever the traced function's results could.
 
     Raises:
@@ -41,7 +38,7 @@ class Identity:
         self._readers = _state_readers(traced)
         self._compiled_state = tf.function(self._state, autograph=False)
 
-    def fingerprint(self, often: bool) -> str:
+    def __call__(self, often: bool) -> str:
         """With `often`, pays for one trace to make each later call cheaper."""
         state = self._compiled_state() if often else self._state()
         return hashlib.sha256(self._program + state.numpy().tobytes()).hexdigest()[:32]

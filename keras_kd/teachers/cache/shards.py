@@ -20,9 +20,9 @@ _FLUSH_BYTES = 64 * 2**20
 class Shards:
     """One teacher's files."""
 
-    def __init__(self, folder: Path, identity: str) -> None:
-        self._identity = identity
-        self._folder = folder / f"v{FORMAT_VERSION}" / identity
+    def __init__(self, folder: Path, fingerprint: str) -> None:
+        self._fingerprint = fingerprint
+        self._folder = folder / f"v{FORMAT_VERSION}" / fingerprint
         self._pending: dict[int, dict[int, bytes]] = collections.defaultdict(dict)  # By width.
         self._pending_bytes = 0
         try:
@@ -37,7 +37,7 @@ class Shards:
         for path in sorted(self._folder.glob("*.npz")):
             try:
                 with path.open("rb") as file, np.load(file, allow_pickle=False) as shard:
-                    if shard.zip.testzip() or shard["teacher"] != self._identity:
+                    if shard.zip.testzip() or shard["teacher"] != self._fingerprint:
                         raise ValueError("wrong checksum or teacher")
                     rows = list(zip(shard["keys"].tolist(), map(bytes, shard["rows"]), strict=True))
             except Exception as error:  # Damage can surface as nearly any error of zip or NumPy.
@@ -58,7 +58,7 @@ class Shards:
             partial = self._folder / f"{uuid.uuid4().hex}.partial"
             try:
                 with partial.open("wb") as file:
-                    np.savez(file, keys=keys, rows=content, teacher=self._identity)
+                    np.savez(file, keys=keys, rows=content, teacher=self._fingerprint)
                 partial.replace(partial.with_suffix(".npz"))
             except OSError as error:
                 warnings.warn(

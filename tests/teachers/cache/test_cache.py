@@ -25,7 +25,7 @@ from helpers import (
 from keras import layers, ops
 
 import keras_kd as kd
-from keras_kd.teachers.cache.source import TeacherTargets
+from keras_kd.teachers.cache.source import TargetSource
 
 X, Y = normal(20, 6), integers(CLASSES, 20)
 
@@ -49,14 +49,14 @@ def same_with_and_without(run):
 @pytest.fixture
 def teacher_rows(monkeypatch):
     """The size of each batch that a teacher is run on."""
-    sizes, construct = [], TeacherTargets.__init__
+    sizes, construct = [], TargetSource.__init__
 
     def spied(self, *args):
         construct(self, *args)
         compute = self._compute
         self._compute = lambda inputs: sizes.append(len(inputs[0])) or compute(inputs)
 
-    monkeypatch.setattr(TeacherTargets, "__init__", spied)
+    monkeypatch.setattr(TargetSource, "__init__", spied)
     return sizes
 
 
@@ -127,15 +127,24 @@ def nudge(teacher):
     return lambda *_, **__: bias.assign(bias + np.arange(CLASSES, dtype="float32") / 9)
 
 
-@pytest.mark.parametrize("hook", ["on_epoch_begin", "on_epoch_end", "on_train_batch_end"])
-def test_a_callback_that_changes_the_teacher(hook):
+@pytest.mark.parametrize(
+    ("hook", "status"),
+    [
+        ("on_epoch_begin", "on"),
+        ("on_epoch_end", "on"),
+        ("on_train_batch_end", "off, because the teacher keeps changing"),
+    ],
+)
+def test_a_callback_that_changes_the_teacher(hook, status):
     def run(cache):
         teacher = mlp(1)
         callback = keras.callbacks.LambdaCallback(**{hook: nudge(teacher)})
         data = reshuffled(np.tile(X[:5], (4, 1)))
         return trained(teacher, mlp(2), data, epochs=5, callbacks=[callback], teacher_cache=cache)
 
-    same_with_and_without(run)
+    cache = same_with_and_without(run)
+    assert cache.status == status
+    assert cache.hits > 50 if status == "on" else cache.misses > 0
 
 
 def test_a_teacher_that_averages_the_student_inside_the_step():
@@ -149,10 +158,12 @@ def test_a_teacher_that_averages_the_student_inside_the_step():
     def run(cache):
         distiller = MeanTeacher(mlp(1), mlp(2), teacher_cache=cache)
         distiller.compile("sgd")
-        fit(distiller, reshuffled(X), epochs=2, validation_data=(X,))
+        fit(distiller, reshuffled(X), epochs=2, validation_data=(np.tile(X, (2, 1)),))
         return distiller
 
-    same_with_and_without(run)
+    # Only validation uses it: each pass starts afresh, and finds the rows of its second batch.
+    cache = same_with_and_without(run)
+    assert (cache.status, cache.hits, cache.misses) == ("on", 16, 64)
 
 
 @pytest.mark.parametrize("change", ["weights", "losses", "preprocessing"])

@@ -37,6 +37,7 @@ class TestFolder:
         assert_close(distiller.get_weights(), self.expected)
         assert self.run(batch=7).teacher_cache.misses == 0
 
+    @pytest.mark.slow
     def test_two_other_processes_use_it_at_once(self):
         script = (
             "from helpers import *; import sys; keras.layers.Dense(1);"

@@ -1,19 +1,15 @@
-"""A batch as single rows: their keys, their bytes, and whether they stand alone."""
+"""A batch as single rows: their keys, and their targets as bytes."""
 
 import functools
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import tensorflow as tf
 from keras import tree
 
-from keras_kd.common.types import Tensor, Tree
-from keras_kd.teachers.cache.fingerprint import UnsafeToCache
-
-# What a model that needs one fixed batch size raises on another.
-BATCH_ERRORS = (tf.errors.OpError, TypeError, ValueError)
-_PROBED_ROWS = 4
+from keras_kd.common.types import Tree
+from keras_kd.teachers.base import UnsafeToCache
 
 
 def signature_of(inputs: Tree) -> tuple | None:
@@ -29,16 +25,7 @@ def signature_of(inputs: Tree) -> tuple | None:
     return tuple((p, x.dtype.name, s[1:]) for (p, x), s in zip(leaves, shapes, strict=True))
 
 
-def take(batch: Tree, indices: Sequence[int]) -> Tree:
-    return tree.map_structure(lambda x: tf.gather(x, list(indices)), batch, none_is_leaf=False)
-
-
-def first(batch: Tree) -> Tree:
-    """A few rows to try things on."""
-    return tree.map_structure(lambda x: x[:_PROBED_ROWS], batch, none_is_leaf=False)
-
-
-class Layout:
+class RowCodec:
     """Keys and bytes for the inputs of one signature, whose targets look like `example`."""
 
     def __init__(self, signature: tuple, example: Tree) -> None:
@@ -70,52 +57,6 @@ class Layout:
         records = np.frombuffer(b"".join(rows), self._record)
         leaves = [tf.constant(records[name]) for name in self._record.names or ()]
         return tree.pack_sequence_as(self._structure, leaves)
-
-
-def check_independent(function: Callable[[Tree], Tree], inputs: Tree, tolerance: float) -> None:
-    """Raises unless a row's answer is the same alone, among others, and among strange others.
-
-    Args:
-        function: From a batch to its answers.
-        inputs: A real batch.
-        tolerance: See `answers_match`.
-    """
-    sample = first(inputs)
-    count = next(len(x) for x in tree.flatten(sample) if x is not None)
-    mixed = tree.map_structure(lambda x: tf.concat([_strange(x), x], 0), sample, none_is_leaf=False)
-    try:
-        expected = function(sample)
-        pairs = [
-            (take(expected, [count - 1]), function(take(sample, [count - 1]))),
-            (expected, take(function(mixed), range(count, 2 * count))),
-        ]
-        same = all(answers_match(*pair, tolerance) for pair in pairs)
-    except BATCH_ERRORS as error:
-        raise UnsafeToCache("the teacher cannot run on other batches than the real ones") from error
-    if not same:
-        raise UnsafeToCache("the teacher's answer for a row depends on the other rows")
-
-
-def answers_match(first: Tree, second: Tree, tolerance: float) -> bool:
-    """Whether two sets of answers differ by at most `tolerance` times the largest value."""
-    for a, b in zip(tree.flatten(first), tree.flatten(second), strict=True):
-        if a.shape != b.shape:
-            return False
-        if a.dtype.is_floating:  # Top classes may swap on a tie, but follow from these.
-            a, b = (tf.cast(x, tf.float32).numpy() for x in (a, b))
-            scale = np.abs(a[np.isfinite(a)]).max(initial=0.0)
-            if not np.allclose(a, b, rtol=0, atol=tolerance * scale):
-                return False
-    return True
-
-
-def _strange(x: Tensor) -> Tensor:
-    """Rows that move a batch's mean, maximum and longest text, yet are valid input."""
-    if x.dtype == tf.string:
-        return tf.strings.join([x] * 3, separator=" ")
-    if x.dtype.is_floating or x.dtype == tf.uint8:
-        return x * 3 + 1
-    return tf.zeros_like(x)
 
 
 def _record_of(targets: Tree) -> np.dtype:

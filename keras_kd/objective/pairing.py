@@ -1,0 +1,133 @@
+"""Give each loss its taps of both models, and tell it what they hold."""
+
+import contextlib
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+from keras_kd.common.types import Task, Tree
+from keras_kd.losses import DistillationLoss, LogitLoss
+from keras_kd.losses.logits import same_classes
+from keras_kd.objective.agreement import Agreement
+from keras_kd.objective.labels import LabelLoss, label_loss_on
+from keras_kd.objective.terms import Term
+from keras_kd.probing.heads import Head
+from keras_kd.probing.records import TapInfo, TapTable
+from keras_kd.probing.tasks import TaskConflict, as_sigmoid, decide_task
+
+
+def pair_taps(
+    losses: Sequence[DistillationLoss], teacher: TapTable, student: TapTable
+) -> list[Term]:
+    """A term for each loss, or for a loss that names no taps, one for each output."""
+    terms = []
+    for loss in losses:
+        if loss.teacher_layer is None and loss.student_layer is None:
+            pairs = _paired_outputs(teacher, student)
+            if not pairs:
+                raise ValueError(
+                    f"Loss '{loss.name}' cannot tell which outputs belong together: the teacher "
+                    f"has {teacher.output_names} and the student has {student.output_names}. Name "
+                    'the two that it should compare, as in `SoftTarget(output=("a", "b"))`.'
+                )
+        else:
+            pairs = [(_infos(teacher, loss.teacher_layer), _infos(student, loss.student_layer))]
+        terms += [Term(loss, *pair) for pair in pairs]
+    return terms
+
+
+def with_task(term: Term, label_losses: Sequence[LabelLoss]) -> Term:
+    """The term with the task of its two taps, where those score classes."""
+    if not (
+        term.reads_scores
+        and isinstance(term.teacher, TapInfo)
+        and isinstance(term.student, TapInfo)
+    ):
+        return term
+    label_loss = label_loss_on(term.student, label_losses)
+    task = label_loss.task if label_loss else None
+    if isinstance(term.loss, LogitLoss):
+        task = term.loss.head or _task_of_logits(term, label_loss)
+    elif task == "regression" and term.teacher.votes:
+        raise ValueError(
+            "The student is compiled for regression, but the teacher is an ensemble that averages "
+            'class probabilities. Make it with `kd.Ensemble(members, task="regression")`.'
+        )
+    if task not in ("softmax", "sigmoid"):
+        return term
+    return Term(term.loss, *_read_as(task, term.teacher, term.student, label_loss), task)
+
+
+def find_agreement(
+    terms: Sequence[Term], teacher: TapTable, student: TapTable, label_losses: Sequence[LabelLoss]
+) -> Agreement | None:
+    """For the first pair of taps or outputs that is known to score the same classes."""
+    for term in terms:
+        if isinstance(term.loss, LogitLoss):
+            return Agreement(term.taps[0], term.taps[1], term.task)
+    for pair in _paired_outputs(teacher, student):
+        label_loss = label_loss_on(pair[1], label_losses)
+        stated = label_loss.task if label_loss else None
+        with contextlib.suppress(TaskConflict):  # No loss depends on the answer.
+            task = decide_task(pair, label_loss=stated)
+            known = task == "softmax" or task == stated == "sigmoid"
+            if task and known and same_classes(pair[0].shape, pair[1].shape):
+                return Agreement(*_read_as(task, *pair, label_loss), task)
+    return None
+
+
+def _paired_outputs(teacher: TapTable, student: TapTable) -> list[tuple[TapInfo, TapInfo]]:
+    """Each output of the student with the teacher's of that name, or else of that position."""
+    by_name = {output.name: output for output in teacher.outputs}
+    keyed = [isinstance(x.output_specs, Mapping) and len(x.outputs) > 1 for x in (teacher, student)]
+    unique = len(by_name) == len(teacher.outputs)
+    if unique and all(name in by_name for name in student.output_names):
+        return [(by_name[output.name], output) for output in student.outputs]
+    if len(teacher.outputs) == len(student.outputs) and not any(keyed):
+        return list(zip(teacher.outputs, student.outputs, strict=True))
+    return []
+
+
+def _infos(table: TapTable, taps: Tree) -> Tree:
+    if isinstance(taps, tuple):
+        return tuple(_infos(table, tap) for tap in taps)
+    if taps is not None:
+        return table.by_tap[taps]
+    if len(table.outputs) > 1:
+        raise ValueError(
+            f"The {table.role} has several outputs, {table.output_names}. "
+            "Name one in place of None."
+        )
+    return table.outputs[0]
+
+
+def _task_of_logits(term: Term, label_loss: LabelLoss | None) -> Task:
+    task = decide_task(
+        term.taps, label_loss=label_loss.task if label_loss else None, override="head"
+    )
+    if label_loss and task == "regression":
+        raise ValueError(
+            f"Loss '{term.loss.name}' compares class scores, but the student's output "
+            f"'{term.taps[1].name}' is compiled with the regression loss '{label_loss.loss.name}'. "
+            "Use `kd.losses.Hint()` for regression, `output=` to distil another output, or "
+            "`head=` if these are class scores."
+        )
+    return task or ("sigmoid" if any(tap.shape[-1] == 1 for tap in term.taps) else "softmax")
+
+
+def _read_as(
+    task: Task, teacher: TapInfo, student: TapInfo, label_loss: LabelLoss | None
+) -> tuple[TapInfo, TapInfo]:
+    """The two taps, with what follows from the task for their heads and their axis of classes."""
+    if task == "sigmoid":
+        gives_logits = label_loss and label_loss.from_logits
+        return as_sigmoid(teacher), student if gives_logits else as_sigmoid(student)
+    # Logits of the same shape have their classes where a softmax or the label loss has them.
+    axes = [tap.channel_axis for tap in (teacher, student) if tap.head is Head.SOFTMAX]
+    if not axes and label_loss and label_loss.axis != -1:
+        axes = [label_loss.axis]
+    if len(axes) != 1 or teacher.raw_shape[1:] != student.raw_shape[1:]:
+        return teacher, student
+    return (
+        dataclasses.replace(teacher, channel_axis=axes[0]),
+        dataclasses.replace(student, channel_axis=axes[0]),
+    )

@@ -1,0 +1,104 @@
+"""A tap as the losses see it: a float32 feature with its channels last, and its mask."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, TypeAlias
+
+from keras import ops, tree
+
+from keras_kd.common.types import Shape, Tensor, Tree
+from keras_kd.probing import heads
+from keras_kd.probing.heads import Head
+from keras_kd.probing.votes import Votes
+
+
+class TapValue(NamedTuple):
+    """What one pass shows at one tap."""
+
+    values: Tensor
+    logits: Tensor | None
+    mask: Tensor | None
+    votes: Tensor | None  # The members' logits, at an ensemble's output.
+
+
+TapValues: TypeAlias = Mapping[str, TapValue]  # By `TapInfo.key`.
+
+
+@dataclasses.dataclass(frozen=True)
+class TapInfo:
+    """What holds for one tap in every pass."""
+
+    key: str
+    name: str  # For messages, and for labels and weights that come in a dict.
+    raw_shape: Shape
+    channel_axis: int | None  # `None` where a single channel was squeezed away.
+    head: Head
+    masked: bool
+    output_index: int | None
+    votes: Votes | None  # Without their logits, which each `TapValue` has.
+
+    @property
+    def is_output(self) -> bool:
+        return self.output_index is not None
+
+    @property
+    def shape(self) -> Shape:
+        """The shape of `feature`'s result."""
+        shape = [None, *self.raw_shape[1:]]
+        channels = 1 if self.channel_axis is None else shape.pop(self.channel_axis)
+        return (*shape, channels)
+
+    def feature(self, values: TapValues) -> Tensor:
+        """The tap's tensor in float32, with its channels last."""
+        return self._channels_last(ops.cast(values[self.key].values, "float32"))
+
+    def logits(self, values: TapValues) -> Tensor:
+        """`feature`, with a softmax or sigmoid head undone."""
+        return self._channels_last(self.raw_logits(values))
+
+    def raw_logits(self, values: TapValues) -> Tensor:
+        """`logits`, with the axes as the model has them."""
+        value = values[self.key]
+        if self.head not in (Head.SOFTMAX, Head.SIGMOID):
+            return ops.cast(value.values, "float32")
+        if value.logits is None:
+            return heads.invert(ops.cast(value.values, "float32"), self.head)
+        return ops.cast(value.logits, "float32")
+
+    def own_part(self, parts: Tree) -> Tensor | None:
+        """This output's entry in the labels or the sample weights, or else their only one."""
+        if self.output_index is not None:
+            if isinstance(parts, Mapping) and self.name in parts:
+                return parts[self.name]
+            if isinstance(parts, Sequence) and self.output_index < len(parts):
+                return tree.flatten(parts)[self.output_index]
+        given = [part for part in tree.flatten(parts) if part is not None]
+        return given[0] if len(given) == 1 else None
+
+    def _channels_last(self, feature: Tensor) -> Tensor:
+        if self.channel_axis is None:
+            return ops.expand_dims(feature, -1)
+        if self.channel_axis not in (-1, len(self.raw_shape) - 1):
+            return ops.moveaxis(feature, self.channel_axis, -1)
+        return feature
+
+
+@dataclasses.dataclass(frozen=True)
+class TapTable:
+    """A model's outputs, by their position, and the other taps that were asked for."""
+
+    role: str  # Such as "teacher", for messages.
+    by_tap: Mapping[str | int, TapInfo]
+    output_specs: Tree
+
+    @property
+    def outputs(self) -> list[TapInfo]:
+        return [info for tap, info in self.by_tap.items() if isinstance(tap, int)]
+
+    @property
+    def output_names(self) -> list[str]:
+        return [info.name for info in self.outputs]
+
+
+def masks_of(taps: Tree, values: TapValues) -> list[Tensor]:
+    return [values[tap.key].mask for tap in tree.flatten(taps) if tap.masked]

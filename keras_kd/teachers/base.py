@@ -1,0 +1,89 @@
+"""What the Distiller needs of a teacher, whatever its kind."""
+
+import abc
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+import keras
+
+from keras_kd.common.types import Tap, Tree
+from keras_kd.probing.records import TapTable, TapValues
+
+# Gives a string that changes whenever a teacher's targets could. Its argument says whether it
+# will be called at every step.
+Fingerprinter = Callable[[bool], str]
+
+
+class UnsafeToCache(Exception):
+    """The teacher's answer for a row does not follow from that row and known state alone."""
+
+
+class Teacher(abc.ABC):
+    """A source of answers. It lives as long as its Distiller, and is never changed by it."""
+
+    @property
+    @abc.abstractmethod
+    def model(self) -> Any:
+        """What the user gave as the teacher."""
+
+    @property
+    @abc.abstractmethod
+    def preprocessing(self) -> Callable | None:
+        """What the user gave as its preprocessing."""
+
+    @property
+    @abc.abstractmethod
+    def preprocesses(self) -> bool:
+        """Whether it gets other inputs than the batch's `x`."""
+
+    @property
+    @abc.abstractmethod
+    def layers(self) -> list[keras.Layer]:
+        """What is saved with the Distiller."""
+
+    @abc.abstractmethod
+    def separate_copy(self) -> "Teacher":
+        """The same teacher, sharing no layer with anything."""
+
+    @abc.abstractmethod
+    def trace(self, taps: Iterable[Tap], x_spec: Tree, dtype: str | None) -> "TeacherPass":
+        """Finds the taps for batches like `x_spec`. `dtype` is a precision to compute in."""
+
+
+class TeacherPass(abc.ABC):
+    """A teacher, made ready to answer at some taps. It lives as long as a plan."""
+
+    @property
+    @abc.abstractmethod
+    def table(self) -> TapTable:
+        """What its taps look like."""
+
+    @property
+    @abc.abstractmethod
+    def preprocesses(self) -> bool:
+        """Whether `inputs` does anything."""
+
+    @property
+    @abc.abstractmethod
+    def supports_xla(self) -> bool:
+        """Whether `answers` can be compiled."""
+
+    @abc.abstractmethod
+    def checked_on(self, x: Tree, scored: Collection[str]) -> "TeacherPass":
+        """The pass after a trial on real rows, which also shows the heads of the `scored` taps."""
+
+    @abc.abstractmethod
+    def inputs(self, x: Tree) -> Tree:
+        """What `answers` takes, and what the cache goes by, from the batch's `x`."""
+
+    @abc.abstractmethod
+    def answers(self, inputs: Tree) -> TapValues:
+        """The values at its taps, eagerly or in the caller's graph."""
+
+    @abc.abstractmethod
+    def fingerprinter(self, summarize: Callable[[TapValues], Tree], inputs: Tree) -> Fingerprinter:
+        """For the targets that `summarize` makes of its answers to batches like `inputs`.
+
+        Raises:
+            UnsafeToCache: If those must not be cached.
+        """

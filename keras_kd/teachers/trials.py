@@ -1,0 +1,70 @@
+"""Try a teacher on a few real rows, to see whether a shortcut would change its answers."""
+
+from collections.abc import Callable
+
+import numpy as np
+import tensorflow as tf
+from keras import tree
+
+from keras_kd.common.rows import count_rows, take_rows
+from keras_kd.common.types import Tensor, Tree
+from keras_kd.teachers.base import UnsafeToCache
+
+# What a model that needs one fixed batch size raises on another.
+BATCH_ERRORS = (tf.errors.OpError, TypeError, ValueError)
+_TRIED_ROWS = 4
+
+
+def first_rows(batch: Tree) -> Tree:
+    return take_rows(batch, slice(_TRIED_ROWS))
+
+
+def check_rows_independent(
+    function: Callable[[Tree], Tree], inputs: Tree, tolerance: float
+) -> None:
+    """Raises unless a row's answer is the same alone, among real rows, and among outliers.
+
+    Args:
+        function: From a batch to its answers.
+        inputs: A real batch.
+        tolerance: See `answers_match`.
+    """
+    sample = first_rows(inputs)
+    count = count_rows(sample)
+    last, behind_outliers = slice(count - 1, count), slice(count, 2 * count)
+    mixed = tree.map_structure(
+        lambda x: tf.concat([_outliers(x), x], 0), sample, none_is_leaf=False
+    )
+    try:
+        expected = function(sample)
+        pairs = [
+            (take_rows(expected, last), function(take_rows(sample, last))),
+            (expected, take_rows(function(mixed), behind_outliers)),
+        ]
+        same = all(answers_match(*pair, tolerance) for pair in pairs)
+    except BATCH_ERRORS as error:
+        raise UnsafeToCache("the teacher cannot run on other batches than the real ones") from error
+    if not same:
+        raise UnsafeToCache("the teacher's answer for a row depends on the other rows")
+
+
+def answers_match(first: Tree, second: Tree, tolerance: float) -> bool:
+    """Whether two sets of answers differ by at most `tolerance` times the largest value."""
+    for a, b in zip(tree.flatten(first), tree.flatten(second), strict=True):
+        if a.shape != b.shape:
+            return False
+        if a.dtype.is_floating:  # Top classes may swap on a tie, but follow from these.
+            a, b = (tf.cast(x, tf.float32).numpy() for x in (a, b))
+            scale = np.abs(a[np.isfinite(a)]).max(initial=0.0)
+            if not np.allclose(a, b, rtol=0, atol=tolerance * scale):
+                return False
+    return True
+
+
+def _outliers(x: Tensor) -> Tensor:
+    """Rows that move a batch's mean, maximum and longest text, yet are valid input."""
+    if x.dtype == tf.string:
+        return tf.strings.join([x] * 3, separator=" ")
+    if x.dtype.is_floating or x.dtype == tf.uint8:
+        return x * 3 + 1
+    return tf.zeros_like(x)
