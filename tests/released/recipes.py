@@ -40,6 +40,14 @@ def distiller():
     return made
 
 
+def with_other_losses():
+    keras.utils.set_random_seed(0)
+    kinds = "MMD", "AttentionTransfer", "ChannelWise", "Relational", "SimilarityPreserving"
+    losses = [getattr(kd.losses, kind)("second", "second") for kind in kinds]
+    losses += [kd.losses.DIST(), kd.losses.Decoupled(standardize=True), kd.losses.LogitMatching()]
+    return with_defaults(cnn(1, 6), cnn(2), from_logits(), distillation_losses=losses)
+
+
 def with_defaults(teacher, student, loss=None, **options):
     made = kd.Distiller(teacher, student, **options)
     made.compile(keras.optimizers.Adam(0.01), loss)
@@ -92,11 +100,12 @@ def write(folder):
     folder.mkdir()
     expected = {"versions": [keras.__version__, tf.__version__]}
 
-    first = distiller()
-    train(first)
-    first.save(folder / "distiller.keras")
-    first.save_weights(folder / "distiller.weights.h5")
-    expected["distiller"] = {"history": train(first), "outputs": first(IMAGES).numpy().tolist()}
+    for make in distiller, with_other_losses:
+        name, model = make.__name__, make()
+        train(model)
+        model.save(folder / f"{name}.keras")
+        model.save_weights(folder / f"{name}.weights.h5")
+        expected[name] = {"history": train(model), "outputs": model(IMAGES).numpy().tolist()}
 
     plain = {
         "default": with_defaults(mlp(1), mlp(2), from_logits()),

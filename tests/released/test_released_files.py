@@ -28,10 +28,11 @@ def restored(name, suffix, make):
 
 
 @pytest.mark.parametrize("suffix", [".keras", ".weights.h5"])
-def test_a_distiller_resumes(suffix):
-    distiller = restored("distiller", suffix, recipes.distiller)
-    assert_close(recipes.train(distiller), EXPECTED["distiller"]["history"], 1e-4)
-    assert_close(distiller(IMAGES), np.array(EXPECTED["distiller"]["outputs"]), 1e-4)
+@pytest.mark.parametrize("name", ["distiller", "with_other_losses"])
+def test_a_distiller_resumes(name, suffix):
+    distiller = restored(name, suffix, getattr(recipes, name))
+    assert_close(recipes.train(distiller), EXPECTED[name]["history"], 1e-4)
+    assert_close(distiller(IMAGES), np.array(EXPECTED[name]["outputs"]), 1e-4)
 
 
 @pytest.mark.parametrize("suffix", [".keras", ".weights.h5"])
