@@ -4,7 +4,7 @@ import contextlib
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import keras
 import tensorflow as tf
@@ -18,18 +18,19 @@ from keras_kd.common.batches import as_tensors
 from keras_kd.common.checks import check_choice
 from keras_kd.common.interception import all_layers
 from keras_kd.common.private_api import Compiled, EpochData, before_callbacks
-from keras_kd.common.specs import holds_strings
+from keras_kd.common.specs import holds_strings, traced_spec
 from keras_kd.common.types import Logs, Tree
 from keras_kd.losses import DistillationLoss
 from keras_kd.objective.auto_weights import AutoWeights
 from keras_kd.probing.preprocessing import Pipeline, own_preprocessor
+from keras_kd.shipping.export import served_model
 from keras_kd.shipping.summary import describe
 from keras_kd.teachers.base import Teacher
 from keras_kd.teachers.cache.store import TeacherCache
 from keras_kd.teachers.composite import check_loadable, share_layers
 from keras_kd.teachers.keras_model import KerasTeacher, NoTeacher
 from keras_kd.training import arguments, saving, stock_callbacks
-from keras_kd.training.best_epochs import FormulaWatch
+from keras_kd.training.data_memory import DataMemory
 from keras_kd.training.loop import Loop, ReplicaBatch, Run
 from keras_kd.training.plan import Feed, TrainingPlan
 from keras_kd.training.setup import Setup
@@ -55,17 +56,19 @@ class Distiller(keras.Model):
     ```
 
     `compile`, `fit`, `evaluate` and `predict` keep their Keras meaning. With no `loss` compiled,
-    alpha is 0 and no labels are needed. After changing a setting, compile again.
+    alpha is 0 and no labels are needed. Each pass over the data uses the teacher and the settings
+    as they are then.
 
     Args:
         teacher: Any Keras model. It runs with `training=False` and is never changed. `None`,
             with `distillation_losses=[]`, trains on the labels alone.
         student: The model to train.
-        distillation_losses: One loss from `kd.losses`, or a list. By default `Blend()`.
+        distillation_losses: One loss from `kd.losses`, or a list. By default `Blend()` where a
+            head or a compiled loss shows that the outputs score classes, and else `Hint()`.
         student_loss_weight: Alpha, a number or a Keras schedule.
         teacher_preprocessing: A function or layer from the batch's `x` to the teacher's input.
             By default a KerasHub task's own `preprocessor`, and otherwise none.
-        student_preprocessing: Likewise for the student. Neither is exported.
+        student_preprocessing: Likewise for the student. `predict` and `export` include it.
         teacher_cache: `"auto"` remembers the teacher's answers in memory, a folder also keeps
             them for later runs, and `False` does neither. A `kd.TeacherCache` sets the limit.
         teacher_dtype: `"bfloat16"` or `"float16"` runs the teacher in that precision, which is
@@ -114,17 +117,16 @@ class Distiller(keras.Model):
         self.student_preprocessing = None if own else student_preprocessing
         self.distillation_losses = arguments.named_losses(distillation_losses, teacher)
         self.student_loss_weight = schedules.check_alpha(student_loss_weight)
-        self.teacher_cache = TeacherCache.from_argument(teacher_cache)
-        self.teacher_dtype = check_choice(
-            "teacher_dtype", teacher_dtype, (None, "bfloat16", "float16")
-        )
+        self.teacher_cache = teacher_cache
+        self.teacher_dtype = teacher_dtype
         self.optimizer: Any = None
         # Not a tracked layer, or its weights and regularisers would count as this model's.
         self._teacher: Teacher = KerasTeacher(teacher, teacher_preprocessing)
         self._auto_weights = AutoWeights(self.distillation_losses)
-        self._formula_watch = FormulaWatch()
+        self._data = DataMemory()
         self._plan: TrainingPlan | None = None
         self._run = Run()
+        self._recheck_teacher = False
         self.built = True  # It has no weights of its own; its parts are built on their data.
         distribute.check(self.distribute_strategy, {"teacher": teacher, "student": student})
 
@@ -137,6 +139,22 @@ class Distiller(keras.Model):
         return self._teacher.preprocessing
 
     @property
+    def teacher_cache(self) -> TeacherCache:
+        return self._teacher_cache
+
+    @teacher_cache.setter
+    def teacher_cache(self, value: str | bool | os.PathLike | TeacherCache) -> None:
+        self._teacher_cache = TeacherCache.from_argument(value)
+
+    @property
+    def teacher_dtype(self) -> str | None:
+        return self._teacher_dtype
+
+    @teacher_dtype.setter
+    def teacher_dtype(self, value: str | None) -> None:
+        self._teacher_dtype = check_choice("teacher_dtype", value, (None, "bfloat16", "float16"))
+
+    @property
     def output_names(self) -> list[str] | None:
         return getattr(self.student, "output_names", None)
 
@@ -146,6 +164,7 @@ class Distiller(keras.Model):
         return tracker + Compiled(self).metrics
 
     def call(self, inputs: Tree, training: bool = False) -> Tree:
+        self._data.see_inputs(inputs)
         return Pipeline(self.student, self.student_preprocessing)(inputs, training)
 
     def compile(
@@ -201,10 +220,11 @@ class Distiller(keras.Model):
         y, validation_data = arguments.with_labels(
             setup.compiled, y, sample_weight, validation_data
         )
-        prepared = stock_callbacks.for_fit(callbacks, setup, self._formula_watch, self)
-        if self._plan:
-            self._plan.expect_new_data()
-        with self._running(callbacks, steps_per_epoch):
+        validates = validation_data is not None or bool(validation_split)
+        with (
+            stock_callbacks.for_fit(callbacks, setup, lambda: self._plan, self) as prepared,
+            self._running("fit", callbacks, steps_per_epoch, validates),
+        ):
             return super().fit(
                 x,
                 y,
@@ -238,10 +258,38 @@ class Distiller(keras.Model):
     ) -> Any:
         """As `keras.Model.evaluate`. `return_dict=True` names the terms."""
         y, _ = arguments.with_labels(Compiled(self), y, sample_weight)
-        with self._running(callbacks, steps):
+        with self._running("evaluate", callbacks, steps):
             return super().evaluate(
                 x, y, batch_size, verbose, sample_weight, steps, callbacks, return_dict, **kwargs
             )
+
+    def transform_batch(self, data: Tree, training: bool) -> Tree:
+        """Override this to change each batch before both models see it. The cache stays on.
+
+        It is traced as a step is, so it works on tensors.
+
+        Args:
+            data: `(x,)`, `(x, y)` or `(x, y, sample_weight)`.
+            training: False for validation and `evaluate`.
+
+        Returns:
+            The batch to use, as such a tuple.
+
+        Example:
+
+        ```python
+        class Rounding(kd.Distiller):
+            def transform_batch(self, data, training):
+                x, y = data
+                return keras.ops.round(x, 1), y
+
+
+        distiller = Rounding(teacher, student)
+        distiller.compile("adam", loss)
+        distiller.fit(x, y)
+        ```
+        """
+        return data
 
     def train_step(self, data: Tree) -> Logs:
         """One update on a batch. Called or overridden, it runs the teacher with no cache."""
@@ -271,9 +319,15 @@ class Distiller(keras.Model):
         input_signature: Tree = None,
         **kwargs: Any,
     ) -> None:
-        """Exports the student alone. The arguments are those of `keras.Model.export`."""
+        """Exports what `predict` computes: the student, behind its preprocessing if it has any.
+
+        The arguments are those of `keras.Model.export`. With preprocessing, the file takes inputs
+        like those that the Distiller has seen, unless `input_signature` says otherwise.
+        `distiller.student.export` gives the bare student.
+        """
+        model = served_model(self._setup(), input_signature)
         with distribute.destination(filepath, self.distribute_strategy, atomic=False) as path:
-            self.student.export(path, format, verbose, input_signature, **kwargs)
+            model.export(path, format, verbose, input_signature, **kwargs)
         distribute.wait_for_workers(self.distribute_strategy)
 
     def save(
@@ -337,11 +391,11 @@ class Distiller(keras.Model):
 
     def make_train_function(self, force: bool = False) -> None:
         if self.train_function is None or force:
-            self.train_function: Loop | None = self._loop(self.train_step, training=True)
+            self.train_function: Loop | None = self._loop("train_step", training=True)
 
     def make_test_function(self, force: bool = False) -> None:
         if self.test_function is None or force:
-            self.test_function: Loop | None = self._loop(self.test_step, training=False)
+            self.test_function: Loop | None = self._loop("test_step", training=False)
 
     def make_predict_function(self, force: bool = False) -> None:
         if self.distribute_strategy.num_replicas_in_sync == 1:
@@ -356,10 +410,17 @@ class Distiller(keras.Model):
 
     @before_callbacks
     def _see_data(self, data: EpochData) -> None:
+        if self._run.kind == "fit":
+            self._data.order(data, self.distribute_strategy, lambda: self._auto_weights.steps)
         repairs.slice_arrays_untuned(data)
-        x_spec = unpack_x_y_sample_weight(distribute.local_spec(data.dataset.element_spec))[0]
+        spec = distribute.local_spec(data.dataset.element_spec)
+        x_spec = unpack_x_y_sample_weight(spec)[0]
         if holds_strings(x_spec):
             self.jit_compile = False  # XLA has no strings, and Keras only asks the layers.
+        if self._overrides("transform_batch"):
+            with self.distribute_strategy.scope():
+                x_spec = traced_spec(self._transformed(self._run.kind == "fit"), spec)[0]
+        self._data.see_inputs(x_spec)
         setup = self._setup()
         # `BackupAndRestore` builds the optimizer before the first batch: it must see all weights.
         if self._plan is None and setup.lacks_weights and setup.can_build_on(x_spec):
@@ -373,6 +434,7 @@ class Distiller(keras.Model):
             alpha=self.student_loss_weight,
             auto_weights=self._auto_weights,
             cache=self.teacher_cache,
+            data=self._data,
             teacher_dtype=self.teacher_dtype,
             compiled=Compiled(self),
             optimizer=self.optimizer,
@@ -383,21 +445,35 @@ class Distiller(keras.Model):
             logs=self.get_metrics_result,
         )
 
-    def _loop(self, step: Callable[[Tree], Logs], training: bool) -> Loop:
-        if training and not (setup := self._setup()).lacks_weights:
+    def _overrides(self, method: str) -> bool:
+        return getattr(getattr(self, method), "__func__", None) is not getattr(Distiller, method)
+
+    def _transformed(self, training: bool) -> Callable[[Tree], Tree]:
+        return lambda data: as_tensors(self.transform_batch(as_tensors(data), training))
+
+    def _loop(self, step: str, training: bool) -> Loop:
+        setup, transform = self._setup(), None
+        if training and not setup.lacks_weights:
             setup.build_optimizer()  # `BackupAndRestore` would do it outside the strategy's scope.
-        ours = getattr(step, "__func__", None) in (Distiller.train_step, Distiller.test_step)
-        steps, strategy = self.steps_per_execution, self.distribute_strategy
-        return Loop(self._plan_for, training, strategy, steps, own_step=None if ours else step)
+        if self._overrides("transform_batch"):
+            mode = setup.mode._replace(xla=False)
+            transform = distribute.on_replicas(setup.strategy, self._transformed(training), mode)
+        own_step = getattr(self, step) if self._overrides(step) else None
+        steps = self.steps_per_execution
+        return Loop(self._plan_for, training, setup.strategy, steps, own_step, transform)
 
     def _plan_for(self, batch: Tree, training: bool) -> TrainingPlan:
-        """The plan, which the first batch after `compile` makes."""
-        if Compiled(self).needs_labels:
-            arguments.check_labels(unpack_x_y_sample_weight(batch)[1], "the data")
-        if self._plan is None:
-            with self.distribute_strategy.scope():
-                self._plan = TrainingPlan(self._setup(), batch)
-        self._plan.check(batch, training)
+        """The plan for a pass that starts with this batch: the last one, if that still holds."""
+        setup, thorough, self._recheck_teacher = self._setup(), self._recheck_teacher, False
+        x, y, _ = unpack_x_y_sample_weight(batch)
+        if setup.compiled.needs_labels:
+            arguments.check_labels(y, "the data")
+        self._data.check_workers(setup.strategy, self._auto_weights.steps)
+        self._data.see_inputs(x)
+        if self._plan is None or not self._plan.holds_for(setup, batch, thorough):
+            with setup.strategy.scope():
+                self._plan = TrainingPlan(setup, batch)
+        self._plan.check(batch, training, evaluating=self._run.validates or not training)
         return self._plan
 
     def _plan_and_feed(self, data: Tree, training: bool) -> tuple[TrainingPlan, Feed]:
@@ -419,17 +495,28 @@ class Distiller(keras.Model):
 
     def _between_passes(self) -> None:
         if self._plan:
-            self._plan.end_pass()
+            self._plan.end_pass(whole=self._run.kind != "one step")
         for loop in self.train_function, self.test_function:
             if isinstance(loop, Loop):
                 loop.begin_pass(self._run)
 
     @contextlib.contextmanager
-    def _running(self, callbacks: Any, steps: int | None) -> Iterator[None]:
-        outer = self._run
-        self._run = Run(stock_callbacks.any_run_between_steps(callbacks), steps or math.inf)
+    def _running(
+        self,
+        kind: Literal["fit", "evaluate"],
+        callbacks: Any,
+        steps: int | None,
+        validates: bool = False,
+    ) -> Iterator[None]:
+        outer, hooked = self._run, stock_callbacks.any_run_between_steps(callbacks)
+        if outer.kind == "one step":  # Not the validation inside a `fit`.
+            self._recheck_teacher = True
+            if self._plan:
+                self._plan.expect_new_data()
+        self._run = Run(hooked, steps or math.inf, kind, validates)
         try:
             yield
         finally:
+            self._between_passes()
             self._run = outer
             self._between_passes()

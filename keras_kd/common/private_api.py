@@ -1,12 +1,20 @@
 """Every private name of Keras and TensorFlow that the package uses. A test pins each one."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import keras
+import numpy as np
 import tensorflow as tf
+from keras.src.utils.rng_utils import get_random_seed
+from tensorflow.python.distribute import distribute_lib
+from tensorflow.python.eager import context
+from tensorflow.python.framework.function_def_to_graph import function_def_to_graph
 
-from keras_kd.common.types import Tensor, Tree
+from keras_kd.common.types import Tensor, Trace, Tree
 
 
 def sublayers(layer: keras.Layer) -> list[keras.Layer]:
@@ -35,6 +43,17 @@ def logits_of(tensor: Tensor) -> Tensor | None:
     return getattr(tensor, "_keras_logits", None)
 
 
+def attach_logits(tensor: Tensor, logits: Tensor) -> None:
+    tensor._keras_logits = logits
+
+
+def result_inside(result: Tensor) -> Tensor:
+    """For the result of a call in a graph, the same tensor in the graph of the called function."""
+    function = context.context().get_function_def(result.op.get_attr("f").name)
+    with result.graph.as_default():
+        return function_def_to_graph(function).outputs[result.value_index]
+
+
 def added_losses(layer: keras.Layer) -> list[Tensor]:
     """The very list to which the layer's `add_loss` appends."""
     return layer._losses
@@ -47,7 +66,47 @@ def variant(loss: keras.Loss, **changes: Any) -> keras.Loss:
     return twin
 
 
-def flat_call(traced: tf.types.experimental.ConcreteFunction) -> Callable[[Sequence[Tensor]], Tree]:
+def default_strategy() -> tf.distribute.Strategy:
+    """That of one device, which `get_strategy` gives only outside every scope."""
+    return distribute_lib._get_default_strategy()
+
+
+def global_seed() -> int | None:
+    """What `keras.utils.set_random_seed` was given in this thread."""
+    return get_random_seed()
+
+
+@contextlib.contextmanager
+def judging(
+    callback: keras.callbacks.Callback, judge: Callable[[Callable, Any, Any], bool]
+) -> Iterator[None]:
+    """Sends a callback's test of whether a log has improved through `judge(test, new, old)`."""
+    callback._is_improvement = functools.partial(judge, callback._is_improvement)
+    try:
+        yield
+    finally:
+        del callback._is_improvement
+
+
+def stages(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
+    """The data set, and all that it is made from."""
+    yield dataset
+    for source in dataset._inputs():
+        yield from stages(source)
+
+
+def shuffle_seeds(stage: tf.data.Dataset) -> tuple[int, int] | None:
+    """Those of a `shuffle`. Two zeros stand for none."""
+    shuffles = hasattr(stage, "_reshuffle_each_iteration")
+    return (int(stage._seed), int(stage._seed2)) if shuffles else None
+
+
+def mapped_graphs(stage: tf.data.Dataset) -> list[tf.Graph]:
+    """Those of the functions that a `map`, an `interleave` or the like applies."""
+    return [wrapper.function.graph for wrapper in stage._functions()]
+
+
+def flat_call(traced: Trace) -> Callable[[Sequence[Tensor]], Tree]:
     """Calls a trace of dense tensors without checking them against its signature."""
     call, captures = traced.inference_fn.call_flat, traced.captured_inputs
     structure = traced.structured_outputs
@@ -75,6 +134,42 @@ class EpochData:
     @dataset.setter
     def dataset(self, dataset: Any) -> None:
         self._iterator._distributed_dataset = dataset
+
+    def rebuild(self, change: Callable[[Any], Any] = lambda dataset: dataset) -> None:
+        """Makes `dataset` again from the user's data, with a `change` before it is distributed."""
+        self.dataset = None  # It holds a copy of any arrays.
+        dataset = change(self._iterator.data_adapter.get_tf_dataset())
+        if not isinstance(dataset, tf.distribute.DistributedDataset):
+            dataset = self._iterator._distribute_strategy.experimental_distribute_dataset(dataset)
+        self.dataset = dataset
+
+    def seed_shuffles(self, next_seed: Callable[[], int]) -> bool:
+        """Makes each pass over arrays or a `PyDataset` get its seed from `next_seed`.
+
+        Returns:
+            Whether that takes a `rebuild`.
+        """
+        iterator: Any = weakref.proxy(self._iterator)  # A cycle would keep the data after `fit`.
+        adapter, seed = iterator.data_adapter, np.zeros(2, "int64")
+
+        def begin_epoch() -> None:
+            iterator.data_adapter._epoch = next_seed()
+            type(iterator.data_adapter).on_epoch_begin(iterator.data_adapter)
+
+        def begin_pass() -> Any:
+            seed[0] = next_seed()
+            return iterator._distributed_dataset
+
+        def shuffle(rows: Tensor) -> Tensor:
+            current = tf.ensure_shape(tf.numpy_function(seed.copy, [], tf.int64), (2,))
+            return tf.random.experimental.stateless_shuffle(rows, current)
+
+        if hasattr(adapter, "py_dataset"):
+            adapter.on_epoch_begin = begin_epoch
+        elif self.from_arrays and adapter._shuffle:
+            iterator._get_iterator, adapter._tf_shuffle = begin_pass, shuffle
+            return True
+        return False
 
 
 class before_callbacks:
@@ -130,6 +225,20 @@ class Compiled:
     def forget(self) -> None:
         """Drops the loss and the metrics, which `compile(loss=None)` would keep."""
         self._model._compile_loss = self._model._compile_metrics = self._model.loss = None
+
+    @contextlib.contextmanager
+    def lent_to(self, student: keras.Model) -> Iterator[None]:
+        """Makes Keras's `compute_loss` give the student this loss, if any, and no regularisers."""
+        lent = {"_losses_override": [tf.zeros(())]}
+        if self.has_loss:
+            compiled = self._model._compile_loss
+            lent["_compile_loss"] = variant(compiled, _metrics=[None] * len(compiled._flat_losses))
+        own = {name: getattr(student, name) for name in lent}
+        vars(student).update(lent)
+        try:
+            yield
+        finally:
+            vars(student).update(own)
 
     def match_labels(self, y: Tree, y_pred: Tree, sample_weight: Tree) -> list[LabelMatch]:
         """Pairs losses, labels and outputs by Keras's own rules, without reducing anything.

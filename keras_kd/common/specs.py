@@ -1,5 +1,6 @@
 """The `tf.TypeSpec`s on which models are built and traced."""
 
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -19,6 +20,12 @@ def any_batch_like(x: Tree) -> Tree:
     )
 
 
+def traced_spec(function: Callable[[Tree], Tree], spec: Tree) -> Tree:
+    """The spec of what `function` gives for an argument like `spec`."""
+    traced = tf.function(function, autograph=False).get_concrete_function(spec)
+    return spec_of(traced.structured_outputs)
+
+
 def can_build_on(spec: Any, every_size: bool) -> bool:
     """Whether a spec says enough to build on. A generator's or `py_function`'s may not."""
     shape = getattr(spec, "shape", None)
@@ -30,3 +37,8 @@ def can_build_on(spec: Any, every_size: bool) -> bool:
 
 def holds_strings(x: Tree) -> bool:
     return any(getattr(leaf, "dtype", None) == tf.string for leaf in tree.flatten(x))
+
+
+def has_labels(y: Tree) -> bool:
+    """False for `None`, and for the stand-ins of `repairs.empty_labels`."""
+    return any(x is not None and tuple(x.shape[1:]) != (0,) for x in tree.flatten(y))

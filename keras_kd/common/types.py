@@ -7,6 +7,7 @@ import tensorflow as tf
 Tensor: TypeAlias = Any
 Tree: TypeAlias = Any  # A tensor, or any nesting of lists, tuples and dicts of tensors.
 Strategy: TypeAlias = tf.distribute.Strategy
+Trace: TypeAlias = tf.types.experimental.ConcreteFunction
 Shape: TypeAlias = tuple[int | None, ...]
 Logs: TypeAlias = dict[str, Tensor]
 

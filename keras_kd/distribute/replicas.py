@@ -9,7 +9,7 @@ import tensorflow as tf
 from keras import tree
 
 from keras_kd.common.interception import all_layers, intercept
-from keras_kd.common.private_api import added_losses
+from keras_kd.common.private_api import added_losses, default_strategy
 from keras_kd.common.types import Tensor, Tree
 
 _CLIPPING = ("clipnorm", "clipvalue", "global_clipnorm")
@@ -40,6 +40,13 @@ def on_global_batch(function: Callable[..., Tensor], *arguments: Tree) -> Tensor
 
     whole = tree.map_structure(gather, arguments, none_is_leaf=False)
     return function(*whole)[before : before + rows]
+
+
+def as_only_replica() -> contextlib.AbstractContextManager:
+    """Inside, Keras's losses are not divided by the number of replicas, as a plain mean is not."""
+    if tf.distribute.get_replica_context().num_replicas_in_sync == 1:
+        return contextlib.nullcontext()
+    return tf.distribute.ReplicaContext(default_strategy(), replica_id_in_sync_group=0)
 
 
 def own_added_losses(model: keras.Model) -> contextlib.AbstractContextManager:

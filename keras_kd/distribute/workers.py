@@ -61,6 +61,11 @@ def from_every_worker(strategy: Strategy, batch: Tree) -> list[Tree]:
     return [tf.nest.pack_sequence_as(batch, row, expand_composites=True) for row in rows]
 
 
+def from_chief(strategy: Strategy, text: str) -> str:
+    """The chief's `text`, on every worker."""
+    return from_every_worker(strategy, tf.constant(text))[0].numpy().decode()
+
+
 @contextlib.contextmanager
 def destination(path: str | os.PathLike, strategy: Strategy, atomic: bool = True) -> Iterator[str]:
     """Yields the path at which this worker should write what belongs at `path`.

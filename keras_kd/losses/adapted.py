@@ -8,7 +8,7 @@ from keras_kd.losses.base import DistillationLoss
 
 
 class AdaptedLoss(DistillationLoss):
-    """Gives the student's feature the teacher's shape."""
+    """Gives the two features one shape."""
 
     def build(self, student_shape: Shape, summary_shape: Shape) -> None:
         maps.check_ranks(self.name, summary_shape, student_shape)
@@ -18,10 +18,10 @@ class AdaptedLoss(DistillationLoss):
             adapter.build(student_shape)
         self.adapter = adapter
 
-    def adapt(self, student: Tensor, teacher: Tensor) -> Tensor:
-        """Resizes a map of another size, and puts one of another width through the adapter."""
-        student = maps.resize(student, maps.sizes_of(teacher))
+    def adapt(self, student: Tensor, teacher: Tensor) -> tuple[Tensor, Tensor]:
+        """Pools the larger map, and puts a student's of another width through the adapter."""
+        student, teacher = maps.pool_larger(student, teacher)
         if self.adapter is not None:
             student = self.adapter(student)
         maps.check_widths(self.name, teacher.shape[-1:], student.shape[-1:])
-        return student
+        return student, teacher

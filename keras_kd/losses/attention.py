@@ -3,17 +3,18 @@
 import keras
 from keras import ops
 
-from keras_kd.common.types import Tensor
+from keras_kd.common.types import Tensor, Tree
 from keras_kd.losses import maps
-from keras_kd.losses.base import DistillationLoss
+from keras_kd.losses.summarized import SummarizedMapLoss
 
 
 @keras.saving.register_keras_serializable("keras_kd")
-class AttentionTransfer(DistillationLoss):
+class AttentionTransfer(SummarizedMapLoss):
     """The mean squared difference of the models' attention maps, for each example.
 
-    An attention map is the mean of the squared channels, scaled to length 1. The student's is
-    resized to the teacher's. The paper's weight is 1000, at the end of every stage.
+    An attention map is the mean of the squared channels, scaled to length 1. The larger of the
+    two features is average-pooled first. The paper taps the end of every stage; at the default
+    alpha, `weight=1000 / 9` gives its balance with the labels.
 
     Args:
         teacher_layer: The teacher's tap, with at least one axis of positions.
@@ -31,13 +32,12 @@ class AttentionTransfer(DistillationLoss):
     ```
     """
 
-    def summarize(self, teacher: Tensor) -> Tensor:
-        maps.check_positions(self.name, teacher.shape)
+    def digest(self, teacher: Tensor) -> Tensor:
         return _energy(teacher)
 
-    def call(self, student: Tensor, summary: Tensor, mask: Tensor | None = None) -> Tensor:
-        maps.check_ranks(self.name, summary.shape, student.shape)
-        energies = maps.resize(_energy(student), maps.sizes_of(summary)), summary
+    def call(self, student: Tensor, summary: Tree, mask: Tensor | None = None) -> Tensor:
+        student, energy = self.at_one_size(student, summary)
+        energies = _energy(student), energy
         ours, theirs = (maps.unit_vectors(maps.flatten_positions(x), axis=1) for x in energies)
         error = ops.mean(ops.square(ours - theirs), axis=(1, 2))
         return ops.divide_no_nan(error, maps.filled_share(mask))

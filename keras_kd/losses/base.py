@@ -91,10 +91,16 @@ class DistillationLoss(keras.layers.Layer):
 
         An override may also take `step`, the number of optimizer updates so far; `mask`, which
         is true at the positions that are not padding; and `labels`, the class numbers where the
-        student's tap is an output with a compiled loss. The last two may be `None`. If it returns
-        one value for each example, padding has been set to zero in both models' features.
+        student's tap is an output with a compiled loss. The last two may be `None`. Whatever does
+        not count has been set to zero in both models' features.
         """
         raise NotImplementedError(f"{type(self).__name__} must implement `call`.")
+
+    @property
+    def has_scheduled_formula(self) -> bool:
+        """Whether a schedule changes the term itself, and not just its weight."""
+        names = set(self.settings) - {"weight"}
+        return any(schedules.is_schedule(getattr(self, name)) for name in names)
 
     def check_batch_size(self, rows: int) -> None:
         """Raises, before training, if the loss cannot take global batches of this size."""

@@ -1,5 +1,6 @@
-"""The default loss: soft targets, and the part of DIST that treats each example by itself."""
+"""The default for classes: soft targets, and the part of DIST that needs no other rows."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -8,7 +9,7 @@ from keras import ops
 from keras_kd.common import schedules
 from keras_kd.common.types import Tap, Tensor
 from keras_kd.losses.base import Weight
-from keras_kd.losses.logits import LogitLoss, centred, kl_divergence
+from keras_kd.losses.logits import LogitLoss, centred, count_of, kl_divergence, possible_classes
 
 # Added to the variance of the probabilities, in units of their squared mean. Without it a new
 # student, whose answers are nearly flat, would get an unbounded gradient.
@@ -30,7 +31,7 @@ class Blend(LogitLoss):
     Args:
         temperature: T.
         correlation_weight: b. Both may be Keras schedules.
-        output, head, standardize, weight, name: See `LogitLoss`.
+        output, head, standardize, classes, weight, name: See `LogitLoss`.
 
     Example:
 
@@ -51,12 +52,19 @@ class Blend(LogitLoss):
         output: Tap | tuple[Tap, Tap] = None,
         head: str | None = None,
         standardize: bool = False,
+        classes: Sequence[int] | None = None,
         weight: Weight = 1.0,
         name: str | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(
-            output=output, head=head, standardize=standardize, weight=weight, name=name, **kwargs
+            output=output,
+            head=head,
+            standardize=standardize,
+            classes=classes,
+            weight=weight,
+            name=name,
+            **kwargs,
         )
         self.temperature = schedules.check_temperature(temperature)
         self.correlation_weight = schedules.check_weight("correlation_weight", correlation_weight)
@@ -66,11 +74,14 @@ class Blend(LogitLoss):
         log_p, log_q = (ops.log_softmax(logits / temperature) for logits in (teacher, student))
         values = kl_divergence(log_p, log_q)
         if teacher.shape[-1] != 2:
-            mismatch = ops.mean(ops.square(_z_scores(log_p) - _z_scores(log_q)), axis=-1) / 2
-            values += schedules.value_at(self.correlation_weight, step) * mismatch
+            kept = possible_classes(teacher)
+            count = count_of(kept)
+            gaps = ops.square(_z_scores(log_p, kept, count) - _z_scores(log_q, kept, count))
+            mismatch = ops.where(count > 2, ops.sum(gaps, -1, keepdims=True) / (2 * count), 0.0)
+            values += schedules.value_at(self.correlation_weight, step) * mismatch[..., 0]
         return temperature * values
 
 
-def _z_scores(log_p: Tensor) -> Tensor:
-    excess = centred(ops.exp(log_p) * ops.cast(ops.shape(log_p)[-1], "float32"))
-    return excess * ops.rsqrt(ops.mean(ops.square(excess), axis=-1, keepdims=True) + _FLOOR)
+def _z_scores(log_p: Tensor, kept: Tensor, count: Tensor) -> Tensor:
+    excess = centred(ops.exp(log_p) * count, kept)
+    return excess * ops.rsqrt(ops.sum(ops.square(excess), axis=-1, keepdims=True) / count + _FLOOR)

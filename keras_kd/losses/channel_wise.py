@@ -10,15 +10,14 @@ from keras_kd.common.types import Tap, Tensor
 from keras_kd.losses import maps
 from keras_kd.losses.adapted import AdaptedLoss
 from keras_kd.losses.base import Weight
-from keras_kd.losses.logits import kl_divergence
+from keras_kd.losses.logits import IMPOSSIBLE, kl_divergence
 
 
 @keras.saving.register_keras_serializable("keras_kd")
 class ChannelWise(AdaptedLoss):
     """`T^2 * KL` of each channel's softmax over the positions, averaged over the channels.
 
-    It is made for segmentation and detection. The student's map is resized and adapted to the
-    teacher's, as in `Hint`.
+    It is made for segmentation and detection. The maps are pooled and adapted as in `Hint`.
 
     Args:
         teacher_layer: The teacher's tap, with at least one axis of positions. `None` is its output.
@@ -57,14 +56,15 @@ class ChannelWise(AdaptedLoss):
     ) -> Tensor:
         maps.check_positions(self.name, summary.shape)
         temperature = schedules.value_at(self.temperature, step)
+        student, summary = self.adapt(student, summary)
 
         def log_distributions(feature: Tensor) -> Tensor:
             if mask is not None:
-                kept = maps.resize(ops.cast(mask, "float32")[..., None], maps.sizes_of(summary))
-                feature = ops.where(kept > 0.5, feature, -1e30)
+                kept = maps.resample_weights(mask, summary[..., 0])[..., None]
+                feature = ops.where(kept > 0, feature, IMPOSSIBLE)
             return ops.log_softmax(
                 ops.swapaxes(maps.flatten_positions(feature), 1, 2) / temperature
             )
 
-        log_p, log_q = log_distributions(summary), log_distributions(self.adapt(student, summary))
+        log_p, log_q = log_distributions(summary), log_distributions(student)
         return temperature**2 * ops.mean(kl_divergence(log_p, log_q), axis=-1)

@@ -1,5 +1,6 @@
 """Zhao et al. 2022, "Decoupled Knowledge Distillation"."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -8,9 +9,7 @@ from keras import ops
 from keras_kd.common import schedules
 from keras_kd.common.types import Tap, Tensor
 from keras_kd.losses.base import Weight
-from keras_kd.losses.logits import LogitLoss, kl_divergence, mean_over_labels
-
-_RULED_OUT = -1e30  # Finite, so that a row of nothing else gives no NaN.
+from keras_kd.losses.logits import IMPOSSIBLE, LogitLoss, kl_divergence, mean_over_labels
 
 
 @keras.saving.register_keras_serializable("keras_kd")
@@ -26,7 +25,7 @@ class Decoupled(LogitLoss):
         target_weight: a.
         non_target_weight: b. The paper uses 2 to 8, more for a surer teacher, with a warm-up.
             All three may be Keras schedules.
-        output, head, standardize, weight, name: See `LogitLoss`.
+        output, head, standardize, classes, weight, name: See `LogitLoss`.
 
     Example:
 
@@ -48,12 +47,19 @@ class Decoupled(LogitLoss):
         output: Tap | tuple[Tap, Tap] = None,
         head: str | None = None,
         standardize: bool = False,
+        classes: Sequence[int] | None = None,
         weight: Weight = 1.0,
         name: str | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(
-            output=output, head=head, standardize=standardize, weight=weight, name=name, **kwargs
+            output=output,
+            head=head,
+            standardize=standardize,
+            classes=classes,
+            weight=weight,
+            name=name,
+            **kwargs,
         )
         self.temperature = schedules.check_temperature(temperature)
         self.target_weight = schedules.check_weight("target_weight", target_weight)
@@ -90,8 +96,8 @@ class Decoupled(LogitLoss):
 
 def _split(logits: Tensor, is_target: Tensor) -> tuple[Tensor, Tensor]:
     """The log-probabilities of (the target, the rest), and those among the rest."""
-    logits = ops.maximum(logits, _RULED_OUT)
+    logits = ops.maximum(logits, IMPOSSIBLE)
     target = ops.sum(ops.where(is_target, logits, 0.0), axis=-1)
-    others = ops.where(is_target, 2 * _RULED_OUT, logits)
+    others = ops.where(is_target, 2 * IMPOSSIBLE, logits)
     binary = ops.stack([target, ops.logsumexp(others, axis=-1)], axis=-1)
     return ops.log_softmax(binary), ops.log_softmax(others)

@@ -1,5 +1,6 @@
 """Huang et al. 2022, "Knowledge Distillation from A Stronger Teacher"."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -9,7 +10,7 @@ from keras_kd.common import schedules
 from keras_kd.common.types import Tap, Tensor
 from keras_kd.losses import maps
 from keras_kd.losses.base import Weight
-from keras_kd.losses.logits import LogitLoss, centred
+from keras_kd.losses.logits import LogitLoss, centred, count_of, possible_classes
 
 
 @keras.saving.register_keras_serializable("keras_kd")
@@ -24,7 +25,7 @@ class DIST(LogitLoss):
         temperature: T.
         inter_class_weight: b.
         intra_class_weight: g. All three may be Keras schedules.
-        output, head, standardize, weight, name: See `LogitLoss`.
+        output, head, standardize, classes, weight, name: See `LogitLoss`.
 
     Example:
 
@@ -47,12 +48,19 @@ class DIST(LogitLoss):
         output: Tap | tuple[Tap, Tap] = None,
         head: str | None = None,
         standardize: bool = False,
+        classes: Sequence[int] | None = None,
         weight: Weight = 1.0,
         name: str | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(
-            output=output, head=head, standardize=standardize, weight=weight, name=name, **kwargs
+            output=output,
+            head=head,
+            standardize=standardize,
+            classes=classes,
+            weight=weight,
+            name=name,
+            **kwargs,
         )
         self.temperature = schedules.check_temperature(temperature)
         self.inter_class_weight = schedules.check_weight("inter_class_weight", inter_class_weight)
@@ -70,13 +78,17 @@ class DIST(LogitLoss):
             schedules.value_at(setting, step)
             for setting in (self.temperature, self.inter_class_weight, self.intra_class_weight)
         )
-        q, p = (ops.softmax(x / temperature) for x in self.class_logits(student, summary, head))
+        logits = self.class_logits(student, summary, head)
+        (q, p), kept = (ops.softmax(x / temperature) for x in logits), possible_classes(logits[1])
         if len(q.shape) > len(student.shape):  # Sigmoid labels take the place of the classes.
-            q, p = (x[..., 0, :] if student.shape[-1] == 1 else x[..., 1] for x in (q, p))
-        inter = _cosine(centred(q), centred(p), axis=-1)
-        keep = ops.ones_like(inter) if mask is None else ops.cast(mask, "float32")
-        intra = _cosine(_centred_columns(q, keep), _centred_columns(p, keep), axis=0)
-        return temperature**2 * (b * (1 - inter) + g * (1 - ops.mean(intra)))
+            q, p, kept = (
+                x[..., 0, :] if student.shape[-1] == 1 else x[..., 1] for x in (q, p, kept)
+            )
+        inter = _cosine(centred(q, kept), centred(p, kept), axis=-1)
+        rows = ops.ones_like(inter) if mask is None else ops.cast(mask, "float32")
+        intra = _cosine(_centred_columns(q, rows), _centred_columns(p, rows), axis=0)
+        columns = ops.any(ops.reshape(kept & (rows[..., None] > 0), (-1, q.shape[-1])), axis=0)
+        return temperature**2 * (b * (1 - inter) + g * (1 - ops.sum(intra / count_of(columns))))
 
 
 def _centred_columns(probabilities: Tensor, keep: Tensor) -> Tensor:

@@ -89,10 +89,7 @@ class FSP(DistillationLoss):
                 f"Loss '{self.name}' needs two taps of the same rank from each model. "
                 f"Received: {tuple(first.shape)} and {tuple(second.shape)}"
             )
-        sizes = [
-            min(a, b) if isinstance(a, int) and isinstance(b, int) else ops.minimum(a, b)
-            for a, b in zip(maps.sizes_of(first), maps.sizes_of(second), strict=True)
-        ]
+        sizes = maps.smaller_sizes(first, second)
         first, second = (
             maps.flatten_positions(maps.max_pool_to(x, sizes)) for x in (first, second)
         )

@@ -16,9 +16,10 @@ from keras_kd.losses.base import Weight
 class Hint(AdaptedLoss):
     """The distance between the student's feature and the teacher's, at each position.
 
-    A student's map of another size is resized to the teacher's, and one of another width goes
+    Of two maps of unequal size the larger is average-pooled, and a student's of another width goes
     through a trained linear adapter. With no taps it compares the outputs, which suits
-    regression and embeddings.
+    regression and embeddings. At the default alpha, `weight=100 / 9` gives it the usual balance
+    with the labels.
 
     Args:
         teacher_layer: The teacher's tap. `None` is its output.
@@ -53,7 +54,7 @@ class Hint(AdaptedLoss):
         self.distance = check_choice("distance", distance, ("mse", "cosine"))
 
     def call(self, student: Tensor, summary: Tensor) -> Tensor:
-        student = self.adapt(student, summary)
+        student, summary = self.adapt(student, summary)
         if self.distance == "cosine":
             return 1 - ops.sum(maps.unit_vectors(student, -1) * maps.unit_vectors(summary, -1), -1)
         return ops.mean(ops.square(student - summary), axis=-1)

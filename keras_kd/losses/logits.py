@@ -1,14 +1,20 @@
 """The base of the losses on class scores."""
 
-import math
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from keras import ops
 
 from keras_kd.common.checks import check_choice
+from keras_kd.common.classes import check_classes
 from keras_kd.common.types import Shape, Tap, Tensor, Tree
 from keras_kd.losses import maps
 from keras_kd.losses.base import DistillationLoss, Weight
+
+IMPOSSIBLE = -1e30  # The logit of a class that is ruled out. Finite, so it subtracts to no NaN.
+RULED_OUT = -9e3  # A teacher's logit below this. Masks add -1e4, -3e4, -1e9 or -inf to a logit.
+_STUDENT_RULES_OUT = -1e8  # Lower, because a student that diverges must still be pulled back.
 
 
 class LogitLoss(DistillationLoss):
@@ -18,6 +24,9 @@ class LogitLoss(DistillationLoss):
     label with the logit z arrives as two classes with the logits [0, z], and the labels' values
     are averaged, as in Keras's binary cross-entropy.
 
+    A class with a logit of -inf or -1e9 is ruled out. It counts in no mean, variance or
+    correlation, and if the student rules it out, the teacher's probability of it is dropped.
+
     Args:
         output: The output to distil: its name or position, a layer's path, or a pair of those
             for the teacher and the student. By default every output, with the terms summed.
@@ -26,6 +35,8 @@ class LogitLoss(DistillationLoss):
         standardize: Shift and scale each example's logits to mean 0 and variance 1 first, so
             that the student need not match the teacher's confidence (Sun et al. 2024, "Logit
             Standardization in Knowledge Distillation"). It needs three classes or more.
+        classes: Where the teacher has more classes, the numbers of those that the student has, in
+            the student's order. The teacher's probabilities are renormalised over them.
         weight: The term's factor: a number, a Keras schedule or `"auto"`.
         name: The term's key in the logs.
 
@@ -44,7 +55,7 @@ class LogitLoss(DistillationLoss):
     ```
     """
 
-    settings = (*DistillationLoss.settings, "head", "standardize")
+    settings = (*DistillationLoss.settings, "head", "standardize", "classes")
     temperature: Any = 1.0  # At which an `Ensemble` averages its members for this loss.
 
     def __init__(
@@ -53,6 +64,7 @@ class LogitLoss(DistillationLoss):
         output: Tap | tuple[Tap, Tap] = None,
         head: str | None = None,
         standardize: bool = False,
+        classes: Sequence[int] | None = None,
         weight: Weight = 1.0,
         name: str | None = None,
         **kwargs: Any,
@@ -66,6 +78,10 @@ class LogitLoss(DistillationLoss):
         super().__init__(*pair, weight=weight, name=name, **kwargs)
         self.head = check_choice("head", head, (None, "softmax", "sigmoid"))
         self.standardize = check_choice("standardize", standardize, (False, True))
+        self.classes = None if classes is None else check_classes(classes)
+
+    def summarize(self, teacher: Tensor) -> Tree:
+        return select_classes(teacher, self.classes)
 
     def compare(self, student: Tensor, teacher: Tensor, step: Tensor) -> Tensor:
         """Maps two tensors of logits, (..., classes), to one value for each position, (...)."""
@@ -89,10 +105,12 @@ class LogitLoss(DistillationLoss):
             )
         elif widths == {1} or (self.head or head) == "sigmoid":
             student, teacher = _two_classes(student), _two_classes(teacher)
-        return self.standardized(student), self.standardized(teacher)
+        teacher = ops.where(_students_classes(student), teacher, IMPOSSIBLE)
+        kept = possible_classes(teacher)
+        return self.standardized(student, kept), self.standardized(teacher, kept)
 
-    def standardized(self, logits: Tensor) -> Tensor:
-        """The logits' z-scores, if the loss was asked for them."""
+    def standardized(self, logits: Tensor, kept: Tensor) -> Tensor:
+        """The z-scores of the logits that are `kept`, if the loss was asked for them."""
         if not self.standardize:
             return logits
         if logits.shape[-1] < 3:
@@ -100,11 +118,35 @@ class LogitLoss(DistillationLoss):
                 f"`standardize` of '{self.name}' needs a softmax over three classes or more: two "
                 "z-scores are always 1 and -1, so the student would learn nothing. Leave it out."
             )
-        return maps.unit_vectors(centred(logits), axis=-1) * math.sqrt(logits.shape[-1])
+        scores = maps.unit_vectors(centred(logits, kept), axis=-1) * ops.sqrt(count_of(kept))
+        return ops.where(kept, scores, IMPOSSIBLE)
 
 
-def centred(x: Tensor) -> Tensor:
-    return x - ops.mean(x, axis=-1, keepdims=True)
+def select_classes(teacher: Tensor, classes: Sequence[int] | None) -> Tensor:
+    if classes is None:
+        return teacher
+    if max(classes) >= teacher.shape[-1]:
+        raise ValueError(
+            f"`classes` must be numbers of the teacher's classes, 0 to {teacher.shape[-1] - 1}. "
+            f"Received: {max(classes)}"
+        )
+    return ops.take(teacher, np.array(classes, "int32"), axis=-1)
+
+
+def possible_classes(teacher: Tensor) -> Tensor:
+    """False where a logit rules its class out. NaN stays in, so that it is noticed."""
+    return ops.logical_not(teacher < RULED_OUT)
+
+
+def count_of(kept: Tensor) -> Tensor:
+    """How many classes are kept, or 1 if there are none, with the last axis left in place."""
+    return ops.maximum(ops.sum(ops.cast(kept, "float32"), axis=-1, keepdims=True), 1.0)
+
+
+def centred(x: Tensor, kept: Tensor) -> Tensor:
+    """`x` minus its mean over the classes that are kept, and 0 at the others."""
+    x = ops.where(kept, x, 0.0)
+    return ops.where(kept, x - ops.sum(x, axis=-1, keepdims=True) / count_of(kept), 0.0)
 
 
 def kl_divergence(log_p: Tensor, log_q: Tensor) -> Tensor:
@@ -116,7 +158,9 @@ def kl_divergence(log_p: Tensor, log_q: Tensor) -> Tensor:
 
 def mean_over_labels(values: Tensor, student: Tensor) -> Tensor:
     """Averages the axis of sigmoid labels, if `class_logits` left one."""
-    return ops.mean(values, axis=-1) if len(values.shape) == len(student.shape) else values
+    if len(values.shape) < len(student.shape):
+        return values
+    return ops.sum(values / count_of(_students_classes(student)), axis=-1)
 
 
 def same_classes(teacher: Shape, student: Shape) -> bool:
@@ -130,9 +174,15 @@ def same_classes(teacher: Shape, student: Shape) -> bool:
 def check_logit_shapes(name: str, teacher: Shape, student: Shape) -> None:
     if not same_classes(teacher, student):
         raise ValueError(
-            f"Loss '{name}' needs the same classes and positions from both models. "
+            f"Loss '{name}' needs the same classes and positions from both models. If the "
+            "student has some of the teacher's classes, name them, as in `Blend(classes=[3, 1, 4])`"
+            ". For values or embeddings, use `Hint()`. "
             f"Received: teacher {teacher}, student {student}"
         )
+
+
+def _students_classes(student: Tensor) -> Tensor:
+    return student > _STUDENT_RULES_OUT
 
 
 def _two_classes(logits: Tensor) -> Tensor:

@@ -65,51 +65,58 @@ def unit_vectors(x: Tensor, axis: int) -> Tensor:
     return x * ops.where(squared < _NEGLIGIBLE, 0.0, ops.rsqrt(ops.maximum(squared, _NEGLIGIBLE)))
 
 
-def resize(maps: Tensor, sizes: Sequence[Tensor]) -> Tensor:
-    """Interpolates linearly along each axis."""
-    for axis, (old, new) in enumerate(zip(sizes_of(maps), sizes, strict=True), start=1):
-        if _known_equal(old, new):
-            continue
-        # As the height of an image, whose width is one and whose channels are all later axes.
-        shape = ops.shape(maps)
-        columns = ops.reshape(maps, (math.prod(shape[:axis]), old, 1, math.prod(shape[axis + 1 :])))
-        columns = ops.image.resize(columns, (new, 1), data_format="channels_last")
-        maps = ops.reshape(columns, (*shape[:axis], new, *shape[axis + 1 :]))
-    return maps
+def pool_larger(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+    """Both maps at one size: along each axis, the larger is average-pooled."""
+    sizes = smaller_sizes(first, second)
+    return mean_pool_to(first, sizes), mean_pool_to(second, sizes)
+
+
+def smaller_sizes(first: Tensor, second: Tensor) -> list[Tensor]:
+    return [
+        min(a, b) if isinstance(a, int) and isinstance(b, int) else ops.minimum(a, b)
+        for a, b in zip(sizes_of(first), sizes_of(second), strict=True)
+    ]
 
 
 def max_pool_to(maps: Tensor, sizes: Sequence[Tensor]) -> Tensor:
-    """Max-pools down to `sizes`. Windows overlap where the old size is no multiple of the new."""
+    return _pool_to(maps, sizes, mean=False)
+
+
+def mean_pool_to(maps: Tensor, sizes: Sequence[Tensor]) -> Tensor:
+    return _pool_to(maps, sizes, mean=True)
+
+
+def resample_weights(weights: Tensor, like: Tensor) -> Tensor:
+    """A mask or weights for the positions of `like`. A window with any zero in it gets 0."""
+    weights, sizes = ops.cast(weights, "float32")[..., None], tuple(ops.shape(like)[1:])
+    zeros = max_pool_to(ops.cast(ops.equal(weights, 0), "float32"), sizes)
+    return (mean_pool_to(weights, sizes) * (1 - zeros))[..., 0]
+
+
+def _pool_to(maps: Tensor, sizes: Sequence[Tensor], mean: bool) -> Tensor:
+    """Adaptive pooling, whose windows overlap where the old size is no multiple of the new.
+
+    Keras's own needs sizes that are known while tracing.
+    """
     pairs = list(zip(sizes_of(maps), sizes, strict=True))
     if all(_known_equal(old, new) for old, new in pairs):
         return maps
     if all(isinstance(old, int) and isinstance(new, int) and old % new == 0 for old, new in pairs):
         window = tuple(old // new for old, new in pairs)
-        return ops.max_pool(maps, window, window, data_format="channels_last")
+        pool = ops.average_pool if mean else ops.max_pool
+        return pool(maps, window, window, data_format="channels_last")
     for axis, (old, new) in enumerate(pairs, start=1):
-        first, last = _windows(old, new)
-        windows = ops.minimum(first + ops.arange((old - 1) // new + 2), last)
-        maps = ops.max(ops.take(maps, windows, axis), axis=axis + 1)
+        cells = ops.expand_dims(ops.arange(new), 1)
+        first, last = cells * old // new, ((cells + 1) * old - 1) // new
+        places = first + ops.arange((old - 1) // new + 2)
+        windows = ops.take(maps, ops.minimum(places, last), axis)
+        if mean:
+            shares = ops.cast(places <= last, "float32") / ops.cast(last - first + 1, "float32")
+            later_axes = [None] * (len(maps.shape) - axis - 1)
+            maps = ops.sum(windows * shares[(..., *later_axes)], axis=axis + 1)
+        else:
+            maps = ops.max(windows, axis=axis + 1)
     return maps
-
-
-def mean_pool_to(maps: Tensor, sizes: Sequence[int]) -> Tensor:
-    """Averages down to `sizes`, over the windows of `max_pool_to`.
-
-    Keras's adaptive pooling would need sizes that are known while tracing.
-    """
-    for axis, (old, new) in enumerate(zip(sizes_of(maps), sizes, strict=True), start=1):
-        first, last = _windows(old, new)
-        inside = ops.cast((first <= ops.arange(old)) & (ops.arange(old) <= last), "float32")
-        shares = inside / ops.sum(inside, axis=1, keepdims=True)
-        maps = ops.moveaxis(ops.tensordot(maps, shares, [[axis], [1]]), -1, axis)
-    return maps
-
-
-def _windows(old: Tensor, new: Tensor) -> tuple[Tensor, Tensor]:
-    """The first and the last old position of each new one, as columns."""
-    cells = ops.expand_dims(ops.arange(new), 1)
-    return cells * old // new, ((cells + 1) * old - 1) // new
 
 
 def _known_equal(first: Tensor, second: Tensor) -> bool:

@@ -10,16 +10,17 @@ from keras import ops
 from keras_kd.common.checks import check_choice, check_count
 from keras_kd.common.types import Tap, Tensor
 from keras_kd.losses import maps
-from keras_kd.losses.base import DistillationLoss, Weight
+from keras_kd.losses.base import Weight
+from keras_kd.losses.summarized import SummarizedMapLoss
 
 
 @keras.saving.register_keras_serializable("keras_kd")
-class MMD(DistillationLoss):
+class MMD(SummarizedMapLoss):
     """The squared maximum mean discrepancy between the two models' channels, for each example.
 
     Each channel's map, flattened and scaled to length 1, is one sample, so the channel counts
-    may differ. A student's map of another size is resized to the teacher's. The paper's weights
-    are 25 for the linear and polynomial kernels, and 50 for the Gaussian one.
+    may differ. The larger of the two maps is average-pooled. At the default alpha, the paper's
+    balance with the labels is `weight=25 / 9`, or `weight=50 / 9` for the Gaussian kernel.
 
     Args:
         teacher_layer: The teacher's tap, with at least one axis of positions.
@@ -43,7 +44,7 @@ class MMD(DistillationLoss):
     ```
     """
 
-    settings = (*DistillationLoss.settings, "kernel", "degree", "offset", "sigma")
+    settings = (*SummarizedMapLoss.settings, "kernel", "degree", "offset", "sigma")
 
     def __init__(
         self,
@@ -68,12 +69,8 @@ class MMD(DistillationLoss):
         self.offset: float = offset
         self.sigma: float | None = sigma
 
-    def summarize(self, teacher: Tensor) -> dict[str, Tensor]:
-        """The kernel's mean embedding where that is the smaller, or else the samples.
-
-        Either keeps the map's positions as its middle axes, for the student to be resized to.
-        """
-        maps.check_positions(self.name, teacher.shape)
+    def digest(self, teacher: Tensor) -> dict[str, Tensor]:
+        """The kernel's mean embedding where that is the smaller, or else the samples."""
         *sizes, channels = teacher.shape[1:]
         quadratic = (self.kernel, self.degree, self.offset) == ("polynomial", 2, 0)
         few_positions = None not in sizes and math.prod(sizes) <= channels
@@ -85,10 +82,9 @@ class MMD(DistillationLoss):
         return {key: ops.reshape(summary, (*ops.shape(teacher)[:-1], summary.shape[-1]))}
 
     def call(self, student: Tensor, summary: dict[str, Tensor]) -> Tensor:
-        ((key, teacher),) = summary.items()
-        maps.check_ranks(self.name, teacher.shape, student.shape)
-        student = _samples(maps.resize(student, maps.sizes_of(teacher)))
-        teacher = maps.flatten_positions(teacher)
+        student, digest = self.at_one_size(student, summary)
+        ((key, teacher),) = digest.items()
+        student, teacher = _samples(student), maps.flatten_positions(teacher)
         if key == "embedding":
             return ops.sum(ops.square(self._mean_embedding(student) - teacher), axis=(1, 2))
         pairs = (teacher, teacher), (student, student), (teacher, student)

@@ -19,8 +19,8 @@ class Relational(DistillationLoss):
 
     From Park et al. 2019, "Relational Knowledge Distillation". Each example's feature is
     flattened. Distances are divided by their mean, and angles are compared by their cosines.
-    `weight=25` gives the paper's scale. The angles take memory in proportion to the cube of the
-    batch size, which is limited to 512.
+    At the default alpha, `weight=25 / 9` gives the paper's balance with the labels. The angles take
+    memory in proportion to the cube of the batch size, which is limited to 512.
 
     Args:
         teacher_layer: The teacher's tap, usually its last hidden vector.
@@ -80,8 +80,8 @@ class SimilarityPreserving(DistillationLoss):
     """The mean squared difference of the models' batch x batch matrices of dot products.
 
     From Tung and Mori 2019, "Similarity-Preserving Knowledge Distillation". Each example's
-    feature is flattened, and each row of a matrix is scaled to length 1. The paper's weight is
-    3000, at the end of the last stage.
+    feature is flattened, and each row of a matrix is scaled to length 1. The paper taps the end
+    of the last stage; at the default alpha, `weight=3000 / 9` gives its balance with the labels.
 
     Args:
         teacher_layer: The teacher's tap.

@@ -18,9 +18,10 @@ class Review(DistillationLoss):
     """Fuses the student's stages from the deepest up, and compares each with the teacher's.
 
     A stage's term is the mean squared difference at full size and on each smaller grid of 4 x 4,
-    2 x 2 and 1 x 1, each weighted half as much as the last. The stages' terms are summed. The
-    paper's weights are 0.6 to 5, with a warm-up. Its convolutions are followed by BatchNorm;
-    these have a bias instead, so that an example's term does not depend on the others.
+    2 x 2 and 1 x 1, each weighted half as much as the last. The stages' terms are summed. At the
+    default alpha, the paper's balance with the labels runs from `weight=0.6 / 9` to
+    `weight=5 / 9`, with a warm-up. Its convolutions are followed by BatchNorm; these have a bias
+    instead, so that an example's term does not depend on the others.
 
     Args:
         teacher_layers: The teacher's image maps, from the first stage to the last.
@@ -71,12 +72,12 @@ class Review(DistillationLoss):
         for stage in reversed(range(len(student))):
             fused = self.laterals[stage](student[stage])
             if deeper is not None:
-                deeper = maps.resize(deeper, maps.sizes_of(fused))
+                deeper = ops.image.resize(deeper, maps.sizes_of(fused), data_format="channels_last")
                 gate = ops.sigmoid(self.gates[stage](ops.concatenate([fused, deeper], axis=-1)))
                 fused = fused * gate[..., :1] + deeper * gate[..., 1:]
-            deeper, teacher = fused, summary[stage]
-            output = self.projections[stage](maps.resize(fused, maps.sizes_of(teacher)))
-            total += _pyramid_error(output - teacher)
+            deeper = fused
+            pooled, teacher = maps.pool_larger(fused, summary[stage])
+            total += _pyramid_error(self.projections[stage](pooled) - teacher)
         return total
 
 

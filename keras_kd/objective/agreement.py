@@ -1,11 +1,14 @@
 """How often the student's top class is the teacher's."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import tensorflow as tf
 
 from keras_kd.common.types import Task, Tensor, Tree
+from keras_kd.losses.logits import select_classes
 from keras_kd.objective import reduction
+from keras_kd.objective.counting import Counting
 from keras_kd.objective.reduction import Sum
 from keras_kd.probing.records import TapInfo, TapValues, masks_of
 
@@ -17,22 +20,27 @@ class Agreement:
     teacher: TapInfo
     student: TapInfo
     task: Task | None
+    classes: Sequence[int] | None  # Those of the teacher's that the student has.
 
     def target(self, values: TapValues) -> Tree:
         return {
-            "classes": self._decisions(self.teacher, values),
+            "classes": self._decisions(select_classes(self.teacher.logits(values), self.classes)),
             "masks": masks_of(self.teacher, values),
         }
 
-    def evaluate(self, values: TapValues, target: Tree, weights: Tensor | None) -> Sum:
-        same = tf.equal(self._decisions(self.student, values), target["classes"])
-        masks = [*masks_of(self.student, values), *target["masks"], weights]
+    def evaluate(self, values: TapValues, target: Tree, counting: Counting) -> Sum:
+        same = tf.equal(self._decisions(self.student.logits(values)), target["classes"])
+        masks = [
+            *masks_of(self.student, values),
+            *target["masks"],
+            *counting.masks,
+            counting.weights,
+        ]
         return reduction.reduce(tf.cast(same, tf.float32), masks, None)
 
-    def _decisions(self, tap: TapInfo, values: TapValues) -> Tensor:
-        logits = tap.logits(values)
+    def _decisions(self, logits: Tensor) -> Tensor:
         if logits.shape[-1] == 1:
             return tf.cast(logits[..., 0] > 0, tf.int32)
-        if self.task == "sigmoid" and self.teacher.shape[-1] == self.student.shape[-1]:
+        if self.task == "sigmoid" and 1 not in (self.teacher.shape[-1], self.student.shape[-1]):
             return tf.cast(logits > 0, tf.int32)
         return tf.argmax(logits, axis=-1, output_type=tf.int32)

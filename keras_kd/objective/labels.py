@@ -9,11 +9,17 @@ from keras import tree
 
 from keras_kd import distribute
 from keras_kd.common.classes import class_numbers
-from keras_kd.common.private_api import Compiled, LabelMatch, attach_mask, mask_of, variant
+from keras_kd.common.private_api import (
+    Compiled,
+    LabelMatch,
+    attach_logits,
+    mask_of,
+    variant,
+)
 from keras_kd.common.types import Task, Tensor, Tree
 from keras_kd.objective import reduction
 from keras_kd.objective.reduction import Sum
-from keras_kd.probing.heads import Head
+from keras_kd.probing.heads import Head, exact_logits
 from keras_kd.probing.records import TapInfo, TapTable, TapValues
 from keras_kd.probing.tasks import task_of_loss
 
@@ -49,20 +55,42 @@ class LabelLoss(NamedTuple):
     def check(self) -> None:
         """Raises if the loss would read logits as probabilities."""
         expects_probabilities = self.task in ("softmax", "sigmoid") and not self.from_logits
-        if expects_probabilities and self.output and self.output.head is Head.LINEAR:
+        if (
+            expects_probabilities
+            and self.output
+            and self.output.head in (Head.LINEAR, Head.LOG_SOFTMAX)
+        ):
             raise ValueError(
                 f"The compiled loss '{self.loss.name}' expects probabilities, but the student's "
                 f"output '{self.output.name}' gives logits. Pass a loss with `from_logits=True`, "
                 "such as `keras.losses.SparseCategoricalCrossentropy(from_logits=True)`."
             )
 
-    def with_logits(self, match: LabelMatch, values: TapValues) -> LabelMatch:
-        """Undoes the output's head if the loss expects logits. Keras loses them at any cast."""
-        if not (self.from_logits and self.output and self.output.head.value == self.task):
-            return match
-        logits = self.output.raw_logits(values)
-        attach_mask(logits, values[self.output.key].mask)
-        return match._replace(y_pred=logits)
+    def labelled(self, y: Tree) -> Tensor | None:
+        """False at the positions with the loss's `ignore_class`.
+
+        `None` where each example has one label: an ignored one leaves it unlabelled, not unused.
+        """
+        ignored = self._config.get("ignore_class")
+        if ignored is None or self.output is None or self.label_index is None:
+            return None
+        rank = len(self.output.raw_shape) - 1
+        classes = class_numbers(tree.flatten(y)[self.label_index], rank, self.axis)
+        return tf.not_equal(classes, ignored) if rank > 1 else None
+
+    def evaluate(
+        self, match: LabelMatch, values: TapValues, padding: Sequence[Tensor], counted: Tensor
+    ) -> Sum:
+        """The loss on this replica's rows, such that total / count follows its `reduction`."""
+        masks, y_pred = [mask_of(match.y_pred), *padding], match.y_pred
+        if self.output and self.from_logits and self.output.head.value == self.task:
+            y_pred = self.output.raw_logits(values)  # Keras loses them at any cast.
+        if self.output and self.axis == -1 and isinstance(y_pred, tf.Tensor):
+            positions = y_pred if self.output.channel_axis is None else y_pred[..., 0]
+            y_pred = _detached(
+                y_pred, reduction.joint_mask([*masks, match.sample_weight], positions)
+            )
+        return _reduced(match._replace(y_pred=y_pred), masks, counted)
 
 
 def find_label_losses(
@@ -104,10 +132,23 @@ def classes_at(
     return None
 
 
-def evaluate(match: LabelMatch, counted: Tensor) -> Sum:
-    """The loss on this replica's rows, such that total / count follows its `reduction`."""
-    masks = [mask_of(match.y_pred)]
+def _detached(y_pred: Tensor, keep: Tensor | None) -> Tensor:
+    """The same values, with no gradient where `keep` is false: a NaN label there would give NaN."""
+    if keep is None:
+        return y_pred
 
+    def detached(x: Tensor) -> Tensor:
+        return tf.where(
+            keep if keep.shape.rank == x.shape.rank else keep[..., None], x, tf.stop_gradient(x)
+        )
+
+    result = detached(y_pred)
+    if (logits := exact_logits(y_pred)) is not None:
+        attach_logits(result, detached(logits))
+    return result
+
+
+def _reduced(match: LabelMatch, masks: list[Tensor | None], counted: Tensor) -> Sum:
     def call(y_true: Tensor, y_pred: Tensor) -> Tensor:
         values = match.loss.call(y_true, y_pred)
         masks.append(mask_of(values))  # From `ignore_class`.

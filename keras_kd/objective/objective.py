@@ -1,39 +1,48 @@
 """The loss of a batch: the label loss, the terms and the regularisers, weighed and logged."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
-from keras import tree
 
 from keras_kd import distribute
 from keras_kd.common import schedules
 from keras_kd.common.private_api import LabelMatch
 from keras_kd.common.types import Tensor, Tree
-from keras_kd.objective import labels, reduction
+from keras_kd.objective import labels
 from keras_kd.objective.agreement import Agreement
 from keras_kd.objective.auto_weights import AutoWeights, is_auto
+from keras_kd.objective.counting import BatchCounting
 from keras_kd.objective.labels import LabelLoss
 from keras_kd.objective.reduction import Sum
 from keras_kd.objective.terms import Term
-from keras_kd.objective.tracker import LossTracker
-from keras_kd.probing.records import TapInfo, TapValues
+from keras_kd.objective.tracker import Entry, LossTracker
+from keras_kd.probing.records import TapValues
 
 
 class Objective:
     """`alpha * label loss + (1 - alpha) * sum(weight * term) + regularisers`.
 
     It also logs each "auto" weight, and the agreement where the models score classes.
+
+    Args:
+        terms: The distillation losses, with their taps.
+        label_losses: The compiled losses.
+        own_loss: Whether the student's `compute_loss` is the label loss in their place.
+        alpha: The label loss's weight.
+        auto_weights: The terms' weights.
+        agreement: Where the models score classes.
     """
 
     def __init__(
         self,
         terms: Sequence[Term],
         label_losses: Sequence[LabelLoss],
+        own_loss: bool,
         alpha: schedules.Schedulable,
         auto_weights: AutoWeights,
         agreement: Agreement | None,
     ) -> None:
-        if not (label_losses or terms):
+        if not (label_losses or own_loss or terms):
             raise ValueError("With no teacher, `compile()` needs a `loss`.")
         if alpha == 0 and all(is_auto(term.loss) for term in terms):
             raise ValueError(
@@ -41,19 +50,29 @@ class Objective:
                 "`student_loss_weight` above 0, or another distillation loss with a number as its "
                 "`weight`."
             )
-        self.terms, self.alpha, self.agreement = terms, alpha, agreement
-        self._label_losses, self._auto_weights = label_losses, auto_weights
-        self._auto = list(dict.fromkeys(term.loss for term in terms if is_auto(term.loss)))
-        several = len(label_losses) > 1
+        self.terms, self.label_losses, self.agreement = terms, label_losses, agreement
+        self.own_loss, self._alpha, self._auto_weights = own_loss, alpha, auto_weights
+        self.features_only = features_only(alpha, terms)
+        self.losses = list(dict.fromkeys(term.loss for term in terms))
+        self._auto = list(filter(is_auto, self.losses))
+        self._scheduled = [term for term in terms if term.loss.has_scheduled_formula]
+        self._label_entries = [Entry({"student_loss": 1}, {"student_loss": 1})]
+        if not own_loss:
+            self._label_entries = [_label_entry(x, len(label_losses) > 1) for x in label_losses]
         self.tracker = LossTracker(
             [
-                {"student_loss": label.weight} | ({f"{label.name}_loss": 1} if several else {})
-                for label in label_losses
+                *self._label_entries,
+                *(
+                    Entry(
+                        {x.loss.name: 1}, {} if x.loss.has_scheduled_formula else {x.loss.name: 1}
+                    )
+                    for x in terms
+                ),
+                Entry({}, {"loss": 1}),  # The regularisers, under a key that no term can have.
+                *(Entry({}, {term.loss.name: 1}) for term in self._scheduled),
+                *(Entry({f"{loss.name}_weight": 1}, {}) for loss in self._auto),
+                *[Entry({"agreement": 1}, {})] * bool(agreement),
             ]
-            + [{term.loss.name: 1} for term in terms]
-            + [{}]
-            + [{f"{loss.name}_weight": 1} for loss in self._auto]
-            + [{"agreement": 1}] * bool(agreement)
         )
 
     def targets(self, answers: TapValues) -> Tree:
@@ -63,47 +82,60 @@ class Objective:
             targets["top"] = self.agreement.target(answers)
         return targets
 
+    def factors(self, step: Tensor) -> dict[str, Tensor]:
+        """What each of the tracker's `parts` is multiplied by in the loss."""
+        alpha, weight_of = schedules.value_at(self._alpha, step), self._auto_weights.weight_of
+        terms = {loss.name: (1 - alpha) * weight_of(loss, step) for loss in self.losses}
+        return terms | {"student_loss": alpha, "loss": 1.0}
+
     def __call__(
         self,
         values: TapValues,
         targets: Tree,
+        counting: BatchCounting,
         matches: Sequence[LabelMatch],
+        own_loss: Tensor | None,
         regularisers: Sequence[Tensor],
-        sample_weight: Tree,
         step: Tensor,
         counted: Tensor | None,
     ) -> Tensor:
         """Logs this replica's rows. Returns its parts of the global batch's loss, as a vector."""
-        counted = 1.0 if counted is None else counted
-        alpha = schedules.value_at(self.alpha, step)
-        entries = [
-            (alpha * match.weight, labels.evaluate(label.with_logits(match, values), counted))
-            for label, match in zip(self._label_losses, matches, strict=True)
-        ]
-        for term, target in zip(self.terms, targets["terms"], strict=True):
-            weights = _weights_for(term.taps[-1], sample_weight)
-            classes = labels.classes_at(term.taps[-1], self._label_losses, matches)
-            factor = (1 - alpha) * self._auto_weights.weight_of(term.loss, step)
-            entries.append((factor, term.evaluate(values, target, weights, classes, step, counted)))
-            regularisers = [*regularisers, *term.loss.losses]
+        counted, factors = 1.0 if counted is None else counted, self.factors(step)
         rows = tf.cast(tf.shape(next(iter(values.values())).values)[0], tf.float32)
+        entries = []
+        if own_loss is not None:
+            entries.append((factors["student_loss"], Sum(own_loss * rows, rows)))
+        else:
+            for label_loss, match in zip(self.label_losses, matches, strict=True):
+                total = label_loss.evaluate(match, values, counting.padding, counted)
+                entries.append((factors["student_loss"] * match.weight, total))
+
+        at_first_step = []
+        for term, target in zip(self.terms, targets["terms"], strict=True):
+            classes = labels.classes_at(term.taps[-1], self.label_losses, matches)
+            arguments = values, target, counting.at(term.taps[-1]), classes, counted
+            entries.append((factors[term.loss.name], term.evaluate(*arguments, step)))
+            regularisers = [*regularisers, *term.loss.losses]
+            if term.loss.has_scheduled_formula:  # So that epochs can be compared.
+                at_first_step.append(term.evaluate(*arguments, step=0))
         penalty = sum(tf.reduce_sum(tf.cast(x, tf.float32)) for x in regularisers)
         entries.append((1.0, Sum(penalty * rows, rows)))
-        for loss in self._auto:
-            entries.append((0.0, Sum(self._auto_weights.weight_of(loss, step) * rows, rows)))
-        if self.agreement:
-            weights = _weights_for(self.agreement.student, sample_weight)
-            entries.append((0.0, self.agreement.evaluate(values, targets["top"], weights)))
 
-        factors, sums = zip(*entries, strict=True)
+        logged = [Sum(tf.stop_gradient(total), count) for total, count in at_first_step]
+        logged += [Sum(self._auto_weights.weight_of(x, step) * rows, rows) for x in self._auto]
+        if self.agreement:
+            where = counting.at(self.agreement.student)
+            logged.append(self.agreement.evaluate(values, targets["top"], where))
+
+        weights, sums = zip(*entries, *((0.0, total) for total in logged), strict=True)
         totals, counts = (counted * tf.stack(column) for column in zip(*sums, strict=True))
-        loss_totals = totals * tf.stack(factors)
+        loss_totals = totals * tf.stack(weights)
         self.tracker.update_state(totals, loss_totals, counts)
         return tf.math.divide_no_nan(loss_totals, tf.stop_gradient(distribute.total(counts)))
 
-    def apart_from_auto(self, parts: Tensor) -> dict[str, Tensor]:
+    def apart_from_auto(self, parts: Tensor) -> Mapping[str, Tensor]:
         """The parts summed for each "auto" loss, and as `"loss"` for the labels and other terms."""
-        owners = ["loss"] * len(self._label_losses)
+        owners = ["loss"] * len(self._label_entries)
         owners += [term.loss.name if is_auto(term.loss) else "loss" for term in self.terms]
         return {
             name: sum(parts[i] for i, owner in enumerate(owners) if owner == name)
@@ -111,9 +143,11 @@ class Objective:
         }
 
 
-def _weights_for(tap: TapInfo, sample_weight: Tree) -> Tensor | None:
-    """An output's own sample weights. Any other tap gets the mean of the outputs' weights."""
-    given = [weights for weights in tree.flatten(sample_weight) if weights is not None]
-    if (own := tap.own_part(sample_weight)) is not None or len(given) <= 1:
-        return own
-    return tf.reduce_mean([reduction.per_example(weights) for weights in given], axis=0)
+def features_only(alpha: schedules.Schedulable, terms: Sequence[Term]) -> bool:
+    """Whether nothing trains the student's outputs, as in FSP's first stage."""
+    return alpha == 0 and not any(term.reads_scores for term in terms)
+
+
+def _label_entry(label_loss: LabelLoss, one_of_several: bool) -> Entry:
+    weighted = {"student_loss": label_loss.weight}
+    return Entry(weighted | ({f"{label_loss.name}_loss": 1} if one_of_several else {}), weighted)

@@ -4,15 +4,19 @@ import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
 
+import tensorflow as tf
+
 from keras_kd.common.types import Task, Tree
 from keras_kd.losses import DistillationLoss, LogitLoss
+from keras_kd.losses.default import Default, RawOutputs
 from keras_kd.losses.logits import same_classes
 from keras_kd.objective.agreement import Agreement
+from keras_kd.objective.auto_weights import is_auto
 from keras_kd.objective.labels import LabelLoss, label_loss_on
 from keras_kd.objective.terms import Term
 from keras_kd.probing.heads import Head
 from keras_kd.probing.records import TapInfo, TapTable
-from keras_kd.probing.tasks import TaskConflict, as_sigmoid, decide_task
+from keras_kd.probing.tasks import TaskConflict, as_probabilities, decide_task
 
 
 def pair_taps(
@@ -45,6 +49,9 @@ def with_task(term: Term, label_losses: Sequence[LabelLoss]) -> Term:
         return term
     label_loss = label_loss_on(term.student, label_losses)
     task = label_loss.task if label_loss else None
+    if isinstance(term.loss, Default) and _matches_raw(term, task):
+        weight = 1.0 if is_auto(term.loss) else term.loss.weight
+        return Term(RawOutputs(weight), term.teacher, term.student)
     if isinstance(term.loss, LogitLoss):
         task = term.loss.head or _task_of_logits(term, label_loss)
     elif task == "regression" and term.teacher.votes:
@@ -63,15 +70,16 @@ def find_agreement(
     """For the first pair of taps or outputs that is known to score the same classes."""
     for term in terms:
         if isinstance(term.loss, LogitLoss):
-            return Agreement(term.taps[0], term.taps[1], term.task)
+            return Agreement(term.taps[0], term.taps[1], term.task, term.loss.classes)
+    if any(isinstance(term.loss, RawOutputs) for term in terms):
+        return None
     for pair in _paired_outputs(teacher, student):
         label_loss = label_loss_on(pair[1], label_losses)
         stated = label_loss.task if label_loss else None
         with contextlib.suppress(TaskConflict):  # No loss depends on the answer.
             task = decide_task(pair, label_loss=stated)
-            known = task == "softmax" or task == stated == "sigmoid"
-            if task and known and same_classes(pair[0].shape, pair[1].shape):
-                return Agreement(*_read_as(task, *pair, label_loss), task)
+            if task in ("softmax", "sigmoid") and same_classes(pair[0].shape, pair[1].shape):
+                return Agreement(*_read_as(task, *pair, label_loss), task, None)
     return None
 
 
@@ -100,10 +108,24 @@ def _infos(table: TapTable, taps: Tree) -> Tree:
     return table.outputs[0]
 
 
+def _matches_raw(term: Term, label_loss: Task | None) -> bool:
+    """Whether the default should match these outputs as they are, for want of known classes."""
+    teacher, student = term.taps
+    if not tf.TensorShape(teacher.shape).is_compatible_with(student.shape):
+        return False  # Only one unit against two classes can be compared at all.
+    if label_loss == "regression":
+        return student.head is not Head.SOFTMAX
+    outputs = [student] if teacher.votes and teacher.votes.assumed else term.taps
+    return decide_task(outputs, label_loss=label_loss, override="head") in (None, "regression")
+
+
 def _task_of_logits(term: Term, label_loss: LabelLoss | None) -> Task:
-    task = decide_task(
-        term.taps, label_loss=label_loss.task if label_loss else None, override="head"
-    )
+    """A loss on logits was named, so the outputs score classes, whatever trained them before."""
+    outputs = [
+        dataclasses.replace(tap, compiled_task=None) if tap.compiled_task == "regression" else tap
+        for tap in term.taps
+    ]
+    task = decide_task(outputs, label_loss=label_loss.task if label_loss else None, override="head")
     if label_loss and task == "regression":
         raise ValueError(
             f"Loss '{term.loss.name}' compares class scores, but the student's output "
@@ -111,16 +133,18 @@ def _task_of_logits(term: Term, label_loss: LabelLoss | None) -> Task:
             "Use `kd.losses.Hint()` for regression, `output=` to distil another output, or "
             "`head=` if these are class scores."
         )
-    return task or ("sigmoid" if any(tap.shape[-1] == 1 for tap in term.taps) else "softmax")
+    independent = any(tap.shape[-1] == 1 or tap.head is Head.UNIT_RANGE for tap in outputs)
+    return task or ("sigmoid" if independent else "softmax")
 
 
 def _read_as(
     task: Task, teacher: TapInfo, student: TapInfo, label_loss: LabelLoss | None
 ) -> tuple[TapInfo, TapInfo]:
     """The two taps, with what follows from the task for their heads and their axis of classes."""
+    teacher, squashed = as_probabilities(task, [teacher, student])
+    student = student if label_loss and label_loss.from_logits else squashed
     if task == "sigmoid":
-        gives_logits = label_loss and label_loss.from_logits
-        return as_sigmoid(teacher), student if gives_logits else as_sigmoid(student)
+        return teacher, student
     # Logits of the same shape have their classes where a softmax or the label loss has them.
     axes = [tap.channel_axis for tap in (teacher, student) if tap.head is Head.SOFTMAX]
     if not axes and label_loss and label_loss.axis != -1:

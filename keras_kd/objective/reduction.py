@@ -18,7 +18,8 @@ class Sum(NamedTuple):
 def reduce(values: Tensor, masks: Iterable[Tensor | None], weights: Tensor | None) -> Sum:
     """Keras's default reduction: the weighted sum, over the number of unmasked values."""
     if weights is not None:
-        values = values * align(weights, values)
+        weights = align(weights, values)
+        values = tf.where(tf.equal(weights, 0), 0.0, values * weights)  # Zero times NaN is NaN.
     keep = joint_mask(masks, values)
     if keep is not None:
         return Sum(tf.reduce_sum(tf.where(keep, values, 0.0)), tf.reduce_sum(_floats(keep)))
@@ -33,6 +34,13 @@ def joint_mask(masks: Iterable[Tensor | None], like: Tensor) -> Tensor | None:
     if not aligned:
         return None
     return tf.reduce_all([tf.broadcast_to(mask, tf.shape(like)) for mask in aligned], axis=0)
+
+
+def cleared(tensor: Tensor, keep: Tensor | None) -> Tensor:
+    """`tensor` with zeros, and no gradient, where `keep` is false. That has its leading axes."""
+    if keep is None:
+        return tensor
+    return tf.where(_expand(keep, tensor.shape.rank), tensor, tf.zeros((), tensor.dtype))
 
 
 def align(weights: Tensor, values: Tensor) -> Tensor:

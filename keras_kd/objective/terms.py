@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import math
 from collections.abc import Callable, Sequence
 
 import keras
@@ -13,8 +14,11 @@ from keras_kd import distribute
 from keras_kd.common import schedules
 from keras_kd.common.types import Task, Tensor, Tree
 from keras_kd.losses.base import DistillationLoss
+from keras_kd.losses.default import RawOutputs
 from keras_kd.losses.logits import LogitLoss, check_logit_shapes
+from keras_kd.losses.maps import resample_weights
 from keras_kd.objective import reduction
+from keras_kd.objective.counting import Counting
 from keras_kd.objective.reduction import Sum
 from keras_kd.probing.heads import Head
 from keras_kd.probing.records import TapInfo, TapValues, masks_of
@@ -29,12 +33,19 @@ class Term:
     teacher: TapInfo | tuple[TapInfo, ...]
     student: TapInfo | tuple[TapInfo, ...]
     task: Task | None = None  # "softmax" or "sigmoid", where the taps score classes.
+    pools: bool = False  # The loss gives one value for all positions of an example.
     summarizes_in_step: bool = False  # So the target is the teacher's whole feature.
 
-    def built(self) -> "Term":
-        """Builds the loss from the taps' shapes, which also lets it check them."""
+    def built(self, weighted_positions: Sequence[tf.TensorShape] = ()) -> "Term":
+        """Builds the loss from the taps' shapes, which also lets it check them.
+
+        Args:
+            weighted_positions: The shapes of the batch's own masks and weights.
+        """
         if isinstance(self.loss, LogitLoss):
-            check_logit_shapes(self.loss.name, self.taps[0].shape, self.taps[1].shape)
+            *positions, classes = self.taps[0].shape
+            classes = len(self.loss.classes) if self.loss.classes else classes
+            check_logit_shapes(self.loss.name, (*positions, classes), self.taps[1].shape)
         student, teacher = (
             tree.map_structure(lambda tap: keras.KerasTensor(tap.shape), side)
             for side in (self.student, self.teacher)
@@ -49,10 +60,13 @@ class Term:
         # A loss that pools over positions needs the padding of both models and of the sample
         # weights, which the teacher's pass alone does not know.
         padded = any(tap.masked or len(tap.shape) == 3 for tap in self.taps)
+        padded |= any(map(self._has_positions, weighted_positions))
         pools = len(values.shape) < max(len(tap.shape) for tap in self.taps) - 1
         # Nor does it know the step, and so the temperature at which to mix an ensemble.
-        scheduled = self._votes is not None and schedules.is_schedule(self.loss.temperature)
-        return dataclasses.replace(self, summarizes_in_step=(padded and pools) or scheduled)
+        scheduled = self._votes is not None and schedules.is_schedule(self._temperature)
+        return dataclasses.replace(
+            self, pools=pools, summarizes_in_step=(padded and pools) or scheduled
+        )
 
     @property
     def taps(self) -> list[TapInfo]:
@@ -78,26 +92,76 @@ class Term:
         self,
         values: TapValues,
         target: Tree,
-        weights: Tensor | None,
+        counting: Counting,
         labels: Tensor | None,
-        step: Tensor,
         counted: Tensor,
+        step: Tensor,
     ) -> Sum:
         """The term on this replica's rows. `counted` is 0 where they are copies of another's."""
-        student, summary = self._features(self.student, values), target["summary"]
-        positions = tree.flatten(student)[0][..., 0]
-        masks = [*masks_of(self.student, values), *target["masks"]]
-        padding = masks if weights is None or weights.shape.rank < 2 else [*masks, weights]
+        masks = [*masks_of(self.student, values), *target["masks"], *counting.masks]
+        limits = [*masks, counting.weights]
+        # What does not count must not reach the loss: a NaN there would be one in the gradient.
+        student = tree.map_structure(
+            lambda x: reduction.cleared(x, self._kept(limits, x[..., 0])),
+            self._features(self.student, values),
+        )
+        summary = self._cleared_summary(target["summary"], limits)
         if self.summarizes_in_step:
-            summary = self._mixed(summary, step)
-            student, summary = tree.map_structure(lambda x: _zero(x, padding), (student, summary))
-            summary = self.loss.summarize(summary)
+            summary = self.loss.summarize(self._mixed(summary, step))
+        positions = tree.flatten(student)[0][..., 0]
         call = functools.partial(self._call, step)
         if self.loss.compares_rows:
-            padding = [*masks, weights, tf.fill(tf.shape(positions)[:1], counted)]
+            limits.append(tf.fill(tf.shape(positions)[:1], counted))
             call = functools.partial(distribute.on_global_batch, call)
-        losses = call(student, summary, reduction.joint_mask(padding, positions), labels)
-        return reduction.reduce(losses, masks, weights)
+        elif counting.weights is not None and counting.weights.shape.rank < 2:
+            limits = masks  # A loss's `mask` is of positions.
+        losses = call(student, summary, self._kept(limits, positions), labels)
+        fitted = [self._fitted(mask, losses) for mask in masks]
+        return reduction.reduce(losses, fitted, self._fitted(counting.weights, losses))
+
+    def is_sound(self, target: Tree, student_masks: Sequence[Tensor], counting: Counting) -> Tensor:
+        """Whether the target is finite wherever it counts. -inf may rule some classes out."""
+        limits = [*student_masks, *target["masks"], *counting.masks, counting.weights]
+        sound = []
+        for x in tree.flatten(self._cleared_summary(target["summary"], limits)):
+            if x.dtype.is_floating:
+                if isinstance(self.loss, LogitLoss | RawOutputs):
+                    ruled_out = tf.equal(x, -math.inf)
+                    if self.task != "sigmoid":
+                        ruled_out &= ~tf.reduce_all(ruled_out, axis=-1, keepdims=True)
+                    x = tf.where(ruled_out, 0.0, x)
+                sound.append(tf.reduce_all(tf.math.is_finite(x)))
+        return tf.reduce_all([True, *sound])
+
+    def _cleared_summary(self, summary: Tree, limits: Sequence[Tensor | None]) -> Tree:
+        def cleared(x: Tensor) -> Tensor:
+            if self.pools and self.summarizes_in_step and not self._votes:
+                rank = x.shape.rank - 1
+            else:
+                rank = 1 if self.pools else min(len(self.taps[0].shape) - 1, x.shape.rank)
+            like = x[(..., *[0] * (x.shape.rank - rank))]
+            return reduction.cleared(x, self._kept(limits, like))
+
+        return (
+            tree.map_structure(cleared, summary) if any(x is not None for x in limits) else summary
+        )
+
+    def _kept(self, limits: Sequence[Tensor | None], like: Tensor) -> Tensor | None:
+        return reduction.joint_mask([self._fitted(limit, like) for limit in limits], like)
+
+    def _fitted(self, limit: Tensor | None, like: Tensor) -> Tensor | None:
+        """Takes a mask or weights along, where they are of one map and `like` of another size."""
+        if limit is None or len({tap.shape[1:-1] for tap in self.taps}) == 1:
+            return limit
+        same_rank = limit.shape.rank == like.shape.rank > 1
+        return (
+            resample_weights(limit, like)
+            if same_rank and self._has_positions(limit.shape)
+            else limit
+        )
+
+    def _has_positions(self, shape: tf.TensorShape) -> bool:
+        return any(shape.is_compatible_with(tap.shape[:-1]) for tap in self.taps)
 
     def _call(
         self, step: Tensor, student: Tree, summary: Tree, mask: Tensor | None, labels: Tensor | None
@@ -108,8 +172,14 @@ class Term:
 
     @property
     def _votes(self) -> Votes | None:
-        """How the teacher is mixed, where a loss on logits meets an ensemble."""
-        return self.taps[0].votes if isinstance(self.loss, LogitLoss) else None
+        """How the teacher is mixed, where the loss needs an ensemble's members."""
+        votes = self.taps[0].votes
+        raw = isinstance(self.loss, RawOutputs) and votes and votes.assumed
+        return votes if raw or isinstance(self.loss, LogitLoss) else None
+
+    @property
+    def _temperature(self) -> schedules.Schedulable | None:
+        return self.loss.temperature if isinstance(self.loss, LogitLoss) else None
 
     def _mixed(self, features: Tree, step: Tensor) -> Tree:
         """An ensemble's votes as logits for this loss's temperature; other features as they are."""
@@ -118,23 +188,19 @@ class Term:
         teacher, student = self.taps
         # A teacher of two classes is a softmax, even for a student with one sigmoid unit.
         sigmoid = self.task == "sigmoid" and (teacher.shape[-1], student.shape[-1]) != (2, 1)
-        temperature = schedules.value_at(self.loss.temperature, step)
+        temperature = self._temperature and schedules.value_at(self._temperature, step)
         return mix(self._votes._replace(logits=features), temperature, sigmoid)
 
     def _feature(self, tap: TapInfo, values: TapValues) -> Tensor:
         """The tap's feature. Scores of classes come as logits, whatever the model ends in."""
         # Inside a model, a softmax or a sigmoid is an activation like any other.
         is_head = tap.is_output or isinstance(self.loss, LogitLoss)
+        is_head &= not isinstance(self.loss, RawOutputs)
         scores_classes = is_head and (self.task or tap.head is Head.SOFTMAX)
         return tap.logits(values) if scores_classes else tap.feature(values)
 
     def _features(self, taps: Tree, values: TapValues) -> Tree:
         return tree.map_structure(lambda tap: self._feature(tap, values), taps)
-
-
-def _zero(feature: Tensor, masks: Sequence[Tensor]) -> Tensor:
-    keep = reduction.joint_mask(masks, feature[..., 0])
-    return feature if keep is None else tf.where(keep[..., None], feature, 0.0)
 
 
 def _traced_shapes(function: Callable, inputs: Tree) -> Tree:

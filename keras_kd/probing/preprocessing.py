@@ -6,8 +6,8 @@ from collections.abc import Callable
 import keras
 import tensorflow as tf
 
-from keras_kd.common.specs import spec_of
-from keras_kd.common.types import Tree
+from keras_kd.common.specs import traced_spec
+from keras_kd.common.types import Trace, Tree
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,11 +33,11 @@ class Pipeline:
             return self.preprocessing(x)
         return _as_predict_does(self.model, x) if self.preprocesses else x
 
+    def traced_inputs(self, x_spec: Tree) -> Trace:
+        return tf.function(self.inputs, autograph=False).get_concrete_function(x_spec)
+
     def input_spec(self, x_spec: Tree) -> Tree:
-        if not self.preprocesses:
-            return x_spec
-        traced = tf.function(self.inputs, autograph=False).get_concrete_function(x_spec)
-        return spec_of(traced.structured_outputs)
+        return traced_spec(self.inputs, x_spec) if self.preprocesses else x_spec
 
     def __call__(self, x: Tree, training: bool = False) -> Tree:
         return self.model(self.inputs(x, training), training=training)

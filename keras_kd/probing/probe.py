@@ -1,10 +1,12 @@
 """Run a Keras model once, and read its outputs and taps."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Collection, Iterable
 from typing import Self, TypeAlias
 
 import keras
+import numpy as np
 import tensorflow as tf
 from keras import tree
 
@@ -15,30 +17,51 @@ from keras_kd.common.types import Tap, Tensor, Tree
 from keras_kd.probing import heads, taps
 from keras_kd.probing.channel_order import follow_channel_order
 from keras_kd.probing.heads import Head
+from keras_kd.probing.noise import random_activations
+from keras_kd.probing.padding import PaddingInputs
 from keras_kd.probing.preprocessing import Pipeline
 from keras_kd.probing.records import TapInfo, TapTable, TapValue, TapValues
+from keras_kd.probing.tasks import compiled_task
 from keras_kd.probing.votes import votes_of
 
 
 class ModelPass:
-    """One forward pass. It has the model's `outputs`, and the `values` at them and at the taps."""
+    """One forward pass. It has the model's `outputs`, and the `values` at them and at the taps.
+
+    Without the `table` of an earlier pass it must be traced, since only a graph shows the heads
+    and where each tap comes from.
+    """
 
     def __init__(
-        self, model: keras.Model, inputs: Tree, wanted: Collection[str | int], training: bool
+        self,
+        model: keras.Model,
+        inputs: Tree,
+        wanted: Collection[str | int],
+        training: bool,
+        table: TapTable | None,
     ) -> None:
         with follow_masks(model) as find_mask, follow_channel_order(model) as channels_first:
             self.outputs, tapped = taps.record(model, inputs, wanted, training)
-        flat_outputs = tree.flatten(self.outputs)
-        for output in flat_outputs:
-            if find_mask(output) is not None:
-                attach_mask(output, find_mask(output))  # For the label loss and the metrics.
-        found = dict(enumerate(flat_outputs)) | tapped
+        found = dict(enumerate(tree.flatten(self.outputs))) | tapped
         self.tensors = {tap: tensor for tap, tensor in found.items() if tf.is_tensor(tensor)}
-        self.values = {repr(tap): _value(x, find_mask(x)) for tap, x in self.tensors.items()}
         self._model, self._channels_first = model, channels_first
+        self._padding: dict[str | int, str | None] = {}
+        self.values: dict[str, TapValue] = {}
+        given = PaddingInputs(inputs, model)
+        for tap, tensor in self.tensors.items():
+            mask, name = find_mask(tensor), None
+            if table and tap in table.by_tap:
+                name = table.by_tap[tap].padding
+            elif isinstance(tensor, tf.Tensor) and tensor.shape.rank == 3:
+                name = given.name_for(tensor, tensor.shape[2 if channels_first(tensor) else 1])
+            if name:
+                mask = given.mask(name) if mask is None else given.mask(name) & tf.cast(mask, bool)
+            if mask is not None and isinstance(tap, int):
+                attach_mask(tensor, mask)  # For the label loss and the metrics.
+            self._padding[tap], self.values[repr(tap)] = name, _value(tensor, mask)
 
     def describe(self, role: str) -> TapTable:
-        """What holds in every pass. This one must be traced, since only a graph shows the heads."""
+        """What holds in every pass."""
         names = taps.output_names(self._model, self.outputs)
         positions = {id(output): index for index, output in enumerate(tree.flatten(self.outputs))}
         infos = {}
@@ -51,7 +74,7 @@ class ModelPass:
                     "Give the tensor a shape with `tf.ensure_shape`."
                 )
             squeezed = values.shape.rank == (1 if mask is None else mask.shape.rank)
-            infos[tap] = TapInfo(
+            info = TapInfo(
                 key=repr(tap),
                 name=names[tap] if isinstance(tap, int) else tap,
                 raw_shape=tuple(values.shape),
@@ -60,7 +83,9 @@ class ModelPass:
                 masked=mask is not None,
                 output_index=positions.get(id(tensor)),
                 votes=votes._replace(logits=None) if votes else None,
+                padding=self._padding[tap],
             )
+            infos[tap] = dataclasses.replace(info, compiled_task=compiled_task(self._model, info))
         # A tap on an output's own layer is that output.
         by_tap = {
             tap: info if info.output_index is None else infos[info.output_index]
@@ -81,7 +106,7 @@ class ModelProbe:
     wanted: tuple[str | int, ...]
     table: TapTable
     input_spec: Tree
-    traced: Callable[[Tree], TapValues]  # The pass that found `table`, so it is traced only once.
+    traced: tf.types.experimental.PolymorphicFunction  # The pass that found `table`.
 
     @classmethod
     def trace(
@@ -99,7 +124,8 @@ class ModelProbe:
 
         @tf.function(autograph=False)
         def traced(inputs: Tree) -> TapValues:
-            result = wrapper(lambda: ModelPass(pipeline.model, inputs, named, training))
+            table = next(iter(tables), None)
+            result = wrapper(lambda: ModelPass(pipeline.model, inputs, named, training, table))
             if not tables:
                 tables.append(result.describe(role))
             return result.values
@@ -120,23 +146,55 @@ class ModelProbe:
 
     def run(self, inputs: Tree, training: bool) -> ModelPass:
         """One pass on inputs that are preprocessed already."""
-        return ModelPass(self.pipeline.model, inputs, self.wanted, training)
+        return ModelPass(self.pipeline.model, inputs, self.wanted, training, self.table)
 
-    def with_heads_from_values(self, x: Tree, keys: Collection[str]) -> Self:
-        """Runs the model on real rows, if the graph left the head of one of these taps open."""
+    def with_heads_from_values(self, x: Tree, keys: Collection[str], trained: bool) -> Self:
+        """Runs the model on real rows, if the graph left the head of one of these taps open.
+
+        Args:
+            x: A batch.
+            keys: Of the taps.
+            trained: Whether the model's values say anything of its head. Those of a new model
+                may lie within [0, 1] by chance.
+        """
         infos = self.table.by_tap
         unknown = [t for t, info in infos.items() if info.key in keys and info.head is Head.UNKNOWN]
         if not unknown:
             return self
-        with keras.StatelessScope():
-            values = self.run(self.pipeline.inputs(x), training=False).values
+
+        @functools.cache
+        def values(random: bool) -> TapValues:
+            with keras.StatelessScope():
+                inputs = self.pipeline.inputs(x)
+            with random_activations(self.pipeline.model) if random else keras.StatelessScope():
+                return self.run(inputs, training=False).values
 
         def recognised(info: TapInfo) -> TapInfo:
-            head, axis = heads.head_from_values(values[info.key].values)
-            return dataclasses.replace(info, head=head, channel_axis=axis or info.channel_axis)
+            if info.key not in values(random=False):  # An output that only training gives.
+                return info
+            real = values(random=False)[info.key].values
+            head, axis = heads.head_from_values(real, info.channel_axis)
+            if head is not Head.LINEAR and not (head is Head.SOFTMAX and _varies(real)):
+                noisy = values(random=True)[info.key].values
+                built_in = heads.head_from_values(noisy, info.channel_axis)
+                if built_in[0] is Head.LINEAR or not (trained or _varies(noisy)):
+                    head, axis = Head.LINEAR, info.channel_axis
+                elif not trained:
+                    head, axis = built_in
+            return dataclasses.replace(
+                info,
+                head=head,
+                channel_axis=axis,
+                head_is_guessed=trained and head is not Head.LINEAR,
+            )
 
         by_tap = {**infos, **{tap: recognised(infos[tap]) for tap in unknown}}
         return dataclasses.replace(self, table=dataclasses.replace(self.table, by_tap=by_tap))
+
+
+def _varies(values: Tensor) -> bool:
+    """Whether the values are more than a constant, as those of a head of zeros would be."""
+    return len(np.unique(tf.cast(values, tf.float32))) > 1 or tf.size(values) == 1
 
 
 def _value(tensor: Tensor, mask: Tensor | None) -> TapValue:

@@ -1,12 +1,12 @@
 """A tap as the losses see it: a float32 feature with its channels last, and its mask."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple, TypeAlias
 
 from keras import ops, tree
 
-from keras_kd.common.types import Shape, Tensor, Tree
+from keras_kd.common.types import Shape, Task, Tensor, Tree
 from keras_kd.probing import heads
 from keras_kd.probing.heads import Head
 from keras_kd.probing.votes import Votes
@@ -36,6 +36,9 @@ class TapInfo:
     masked: bool
     output_index: int | None
     votes: Votes | None  # Without their logits, which each `TapValue` has.
+    padding: str | None  # The name of the input that is its mask.
+    compiled_task: Task | None = None  # That of the loss that its own model has for it.
+    head_is_guessed: bool = False  # From the first batch's values, which a later one may refute.
 
     @property
     def is_output(self) -> bool:
@@ -50,7 +53,7 @@ class TapInfo:
 
     def feature(self, values: TapValues) -> Tensor:
         """The tap's tensor in float32, with its channels last."""
-        return self._channels_last(ops.cast(values[self.key].values, "float32"))
+        return self._channels_last(self._values(values[self.key]))
 
     def logits(self, values: TapValues) -> Tensor:
         """`feature`, with a softmax or sigmoid head undone."""
@@ -60,20 +63,30 @@ class TapInfo:
         """`logits`, with the axes as the model has them."""
         value = values[self.key]
         if self.head not in (Head.SOFTMAX, Head.SIGMOID):
-            return ops.cast(value.values, "float32")
-        if value.logits is None:
-            return heads.invert(ops.cast(value.values, "float32"), self.head)
-        return ops.cast(value.logits, "float32")
+            return self._values(value)
+        if value.logits is not None:
+            return ops.cast(value.logits, "float32")
+        probabilities = ops.cast(value.values, "float32")
+        if self.head_is_guessed:
+            probabilities = heads.nan_unless_probabilities(
+                probabilities, self.head, self.channel_axis
+            )
+        return heads.invert(probabilities, self.head)
 
     def own_part(self, parts: Tree) -> Tensor | None:
         """This output's entry in the labels or the sample weights, or else their only one."""
         if self.output_index is not None:
             if isinstance(parts, Mapping) and self.name in parts:
                 return parts[self.name]
-            if isinstance(parts, Sequence) and self.output_index < len(parts):
+            if isinstance(parts, list | tuple) and self.output_index < len(parts):
                 return tree.flatten(parts)[self.output_index]
         given = [part for part in tree.flatten(parts) if part is not None]
         return given[0] if len(given) == 1 else None
+
+    def _values(self, value: TapValue) -> Tensor:
+        # Some models give logits in training, and apply their softmax only in inference.
+        squashed = self.head is Head.LINEAR and value.logits is not None
+        return ops.cast(value.logits if squashed else value.values, "float32")
 
     def _channels_last(self, feature: Tensor) -> Tensor:
         if self.channel_axis is None:

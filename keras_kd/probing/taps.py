@@ -102,7 +102,7 @@ def output_names(model: keras.Model, outputs: Tree) -> list[str]:
     """A name for each of the flattened outputs: its key, its layer's name, or its position."""
     if not isinstance(outputs, Mapping) and getattr(model, "output_names", None):
         return list(model.output_names)
-    return list(_items(outputs))
+    return [name or "output" for name in _items(outputs)]
 
 
 def _run(

@@ -14,6 +14,7 @@ class Votes(NamedTuple):
     logits: Tensor  # (..., members, classes)
     weights: Sequence[float]  # They sum to 1.
     arithmetic: bool
+    assumed: bool  # Nothing showed that the members give logits, and not plain values.
 
 
 def attach_votes(output: Tensor, votes: Votes) -> None:

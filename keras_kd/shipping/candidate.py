@@ -10,11 +10,11 @@ from keras_kd.common.trace_cache import TraceCache
 from keras_kd.common.types import Tap, Task, Tree
 from keras_kd.probing.preprocessing import Pipeline
 from keras_kd.probing.probe import ModelProbe
-from keras_kd.probing.tasks import as_sigmoid
+from keras_kd.probing.tasks import as_probabilities
 
 
 class Answer(NamedTuple):
-    """In float64, with the classes last."""
+    """With the classes last."""
 
     scores: np.ndarray
     mask: np.ndarray | None
@@ -29,14 +29,14 @@ class Candidate:
         if output is None and len(names := probe.table.output_names) > 1:
             raise ValueError(f"Model '{name}' has the outputs {names}. Choose one with `output=`.")
         tap = 0 if output is None else output
-        probe = probe.with_heads_from_values(x, [probe.table.by_tap[tap].key])
+        probe = probe.with_heads_from_values(x, [probe.table.by_tap[tap].key], trained=True)
         self.output = probe.table.by_tap[tap]
         self._read = TraceCache(lambda x: probe.traced(pipeline.inputs(x)))
 
     def answer(self, x: Tree, task: Task) -> Answer:
         """The logits, or for regression the values."""
-        output = as_sigmoid(self.output) if task == "sigmoid" else self.output
+        output = self.output if task == "regression" else as_probabilities(task, [self.output])[0]
         values = self._read(x)
         scores = output.feature(values) if task == "regression" else output.logits(values)
         mask = values[output.key].mask
-        return Answer(np.asarray(scores, "float64"), None if mask is None else np.asarray(mask))
+        return Answer(np.asarray(scores), None if mask is None else np.asarray(mask))

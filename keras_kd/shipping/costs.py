@@ -7,6 +7,7 @@ import time
 from collections.abc import Sequence
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from keras_kd.common.rows import count_rows, take_rows
@@ -51,6 +52,6 @@ class _Timer:
     def take_turn(self) -> None:
         start, calls = time.perf_counter(), 0
         while time.perf_counter() - start < _SECONDS_A_ROUND:
-            self._call()[-1].numpy()  # Waits for the device.
+            np.asarray(self._call()[-1])  # Waits for the device.
             calls += 1
         self.seconds.append((time.perf_counter() - start) / calls)

@@ -9,15 +9,17 @@ from keras import tree
 
 from keras_kd.common.batches import batches
 from keras_kd.common.checks import check_choice
-from keras_kd.common.classes import class_numbers
 from keras_kd.common.types import Tap, Task, Tree
-from keras_kd.losses.logits import same_classes
+from keras_kd.losses.logits import IMPOSSIBLE, same_classes
 from keras_kd.objective import reduction
-from keras_kd.probing.tasks import TASKS, decide_task
+from keras_kd.probing.tasks import TASKS, decide_task, ignored_class
 from keras_kd.shipping.candidate import Candidate
 from keras_kd.shipping.comparison import Comparison
 from keras_kd.shipping.costs import costs
+from keras_kd.shipping.label_reader import LabelReader
 from keras_kd.shipping.tally import Tally
+
+_VALUES_AT_ONCE = 2**16  # Figures are computed in float64, on a part of a batch at a time.
 
 
 def compare(
@@ -28,6 +30,7 @@ def compare(
     task: Task | None = None,
     output: Tap = None,
     class_names: Sequence[str] | None = None,
+    ignore_class: int | None = None,
     batch_size: int = 128,
     steps: int | None = None,
     verbose: bool = True,
@@ -37,11 +40,15 @@ def compare(
     Args:
         models: Each model by its name.
         x: Arrays, or any Keras data source, whose sample weights count. It is read once.
-        y: With arrays, the labels, if there are any. Negative class numbers are left out.
+        y: With arrays, the labels, if there are any. Negative class numbers and empty one-hot
+            rows are left out.
         task: `"softmax"`, `"sigmoid"` or `"regression"`. By default it follows from the models'
-            heads, their compiled losses, or the first batch's labels.
+            heads, their compiled losses, or the first batch's labels. Where nothing shows that
+            the outputs score classes, they are compared as plain values.
         output: The name or position of the output to judge, where the models have several.
         class_names: A name for each class.
+        ignore_class: A label to leave out, such as 255 for void pixels. By default that of a loss
+            that a model was compiled with.
         batch_size: For arrays. Throughput is measured on the first batch.
         steps: The number of batches to read, if not all.
         verbose: Whether to show a progress bar.
@@ -60,7 +67,7 @@ def compare(
     check_choice("task", task, (None, *TASKS))
     run = None
     for batch in batches(x, y, batch_size, steps, verbose):
-        run = run or _Run(models, batch, task, output, class_names)
+        run = run or _Run(models, batch, task, output, class_names, ignore_class)
         run.add(*batch)
     assert run is not None  # No batches would have raised.
     return run.result()
@@ -76,6 +83,7 @@ class _Run:
         task: Task | None,
         output: Tap,
         class_names: Sequence[str] | None,
+        ignore_class: int | None,
     ) -> None:
         self._models, self._first = models, batch[0]
         self._candidates = [
@@ -88,19 +96,22 @@ class _Run:
         self._output, widths = outputs[0], {x.shape[-1] or 1 for x in outputs}
         if len(widths) > 1:
             task = "softmax"
-        task = task or decide_task(
-            outputs, models=list(models.values()), labels=self._own(batch[1])
-        )
-        task = task or ("regression" if 1 in widths else "softmax")
+        known = task or decide_task(outputs)
+        task = known or decide_task(outputs, labels=self._own(batch[1])) or "regression"
         # One unit is read as two classes, so that each has its own recall.
         self._binary = 1 in widths and task != "regression"
         self._task: Task = "sigmoid" if self._binary else task
-        self._tallies = [Tally("softmax" if self._binary else self._task) for _ in models]
-        self._classes = 2 if self._binary else max(widths)
+        tallied: Task = "softmax" if self._binary else task
+        self._tallies = [Tally(tallied) for _ in models]
+        self._classes = classes = 2 if self._binary else max(widths)
+        if ignore_class is None:
+            compiled = [ignored_class(*pair) for pair in zip(models.values(), outputs, strict=True)]
+            ignore_class = next((x for x in compiled if x is not None), None)
+        self._labels = LabelReader(self._output, tallied, classes, ignore_class, known is None)
         self._class_names = class_names
-        if class_names is not None and len(class_names) != self._classes:
+        if class_names is not None and len(class_names) != classes:
             raise ValueError(
-                f"`class_names` must name {self._classes} classes. Received: {len(class_names)}"
+                f"`class_names` must name {classes} classes. Received: {len(class_names)}"
             )
 
     def add(self, x: Tree, y: Tree, sample_weight: Tree) -> None:
@@ -110,19 +121,24 @@ class _Run:
             if factor is not None:
                 weights *= np.asarray(reduction.align(factor, tf.constant(weights)))
         weights = weights.ravel()
-        y = self._own(y)
-        labels = None if y is None else self._labels(y, len(weights))
-        counted = weights != 0
-        if labels is not None:
-            counted &= (labels >= 0).all(axis=1) | (self._task == "regression")
-            labels = labels[counted]
-        scores = [answer.scores.reshape(len(weights), -1)[counted] for answer in answers]
-        if self._binary:
-            scores = [np.pad(own, [(0, 0), (2 - own.shape[1], 0)]) for own in scores]
-        for tally, own in zip(self._tallies, scores, strict=True):
-            tally.add(own, scores[0], labels, weights[counted])
+        labels = None if (y := self._own(y)) is None else self._labels.by_row(y, len(weights))
+        scores = [answer.scores.reshape(len(weights), -1) for answer in answers]
+        counted, size = np.flatnonzero(weights), max(1, _VALUES_AT_ONCE // self._classes)
+        for start in range(0, len(counted), size):
+            rows, truth = counted[start : start + size], None
+            if labels is not None:
+                truth, labelled = self._labels.read(labels[rows])
+                rows, truth = rows[labelled], truth[labelled]
+            part = [self._checked(*pair, rows) for pair in zip(self._models, scores, strict=True)]
+            for tally, own in zip(self._tallies, part, strict=True):
+                tally.add(own, part[0], truth, weights[rows])
 
     def result(self) -> Comparison:
+        self._labels.check_signs()
+        if not self._tallies[0].weight:
+            raise ValueError(
+                "No row of the data counts: each has a weight of 0, is masked, or has no label."
+            )
         figures: dict[str, dict] = {}
         prices = costs(list(self._models.values()), self._first)
         for name, price, tally in zip(self._models, prices, self._tallies, strict=True):
@@ -131,6 +147,18 @@ class _Run:
                 figures[name]["recall"] = recalls
         return Comparison(figures, self._class_names)
 
+    def _checked(self, name: str, scores: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """These rows of a model's scores, as `Tally.add` takes them."""
+        own = scores[rows].astype("float64")
+        if self._task == "sigmoid":
+            own = np.maximum(own, IMPOSSIBLE)
+        if not np.isfinite(own.max(axis=1)).all():  # -inf may rule some classes out.
+            raise ValueError(
+                f"Model {name!r} gives NaN or infinity on rows that count, or probabilities on "
+                "some rows and other values on others. Check its weights and its input."
+            )
+        return np.pad(own, [(0, 0), (2 - own.shape[1], 0)]) if self._binary else own
+
     def _own(self, values: Tree) -> np.ndarray | None:
         """The judged output's part of the labels or the sample weights."""
         own = self._output.own_part(values)
@@ -138,24 +166,4 @@ class _Run:
             raise ValueError(
                 f"The labels or weights have no entry for the output '{self._output.name}'."
             )
-        return None if own is None else np.asarray(own, "float64")
-
-    def _labels(self, y: np.ndarray, rows: int) -> np.ndarray:
-        """`y` as `Tally.add` takes it."""
-        output, classes = self._output, self._classes
-        if y.ndim == len(output.shape) and output.channel_axis is not None:
-            y = np.moveaxis(y, output.channel_axis, -1)
-        one_class = self._binary or self._task == "softmax"
-        if one_class and y.size == rows * classes:
-            y = np.asarray(class_numbers(y.reshape(rows, classes), rank=1))
-        if y.size != rows * (1 if one_class else classes):
-            raise ValueError(
-                f"`y` does not fit a {self._task} output of shape {output.shape}. Check the "
-                f"labels, or name the `task`. Received: a batch of shape {y.shape}"
-            )
-        y = y.reshape(rows, -1)
-        if self._task == "regression":
-            return y
-        if y.max() > (largest := classes - 1 if one_class else 1):
-            raise ValueError(f"The labels in `y` may go up to {largest}. Received: {y.max():g}")
-        return y.round().astype(int)
+        return None if own is None else np.asarray(own)

@@ -7,7 +7,10 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_kd.shipping.tables import printable
+
 _CLASSES_SHOWN = 10
+_LONGEST_LABEL = 40
 
 
 def plot_history(history: keras.callbacks.History | Mapping[str, Sequence[float]]) -> Any:
@@ -37,7 +40,7 @@ def plot_history(history: keras.callbacks.History | Mapping[str, Sequence[float]
             every = len(epochs) // len(validation)  # From `validation_freq`.
             shown = epochs[every - 1 :: every][: len(validation)]
             axes.plot(shown, validation, marker=".", label="validation")
-        axes.set_title(key, parse_math=False)
+        axes.set_title(_label(key), parse_math=False)
         axes.set_xlabel("Epoch")
         axes.xaxis.get_major_locator().set_params(integer=True, nbins=6)
     panels[0].legend(frameon=False)
@@ -54,7 +57,7 @@ def plot_comparison(
     figure, panels = _panels(1 + bool(gaps), width=5.0, height=3.8)
     axes, colours = panels[0], {name: f"C{index}" for index, name in enumerate(points)}
     dots = [axes.scatter(*point, s=60, color=colours[name]) for name, point in points.items()]
-    names = [str(name) for name in points]
+    names = list(map(_label, points))
     legend = figure.legend(dots, names, loc="outside upper center", ncols=4, frameon=False)
     for text in legend.get_texts():
         text.set_parse_math(False)
@@ -70,12 +73,17 @@ def plot_comparison(
         for index, (name, own) in enumerate(gaps.items()):
             rows = np.arange(len(worst)) + (index + 0.5) * height - 0.4
             axes.barh(rows, [100 * own[i] for i in worst], height, color=colours[name])
-        axes.set_yticks(range(len(worst)), map(class_name, worst), parse_math=False)
+        axes.set_yticks(range(len(worst)), [_label(class_name(i)) for i in worst], parse_math=False)
         axes.invert_yaxis()
         axes.axvline(0, color=colours[next(iter(points))])
-        axes.set_xlabel(f"Points of recall against {next(iter(points))}", parse_math=False)
+        axes.set_xlabel(f"Points of recall against {names[0]}", parse_math=False)
         axes.set_ylabel("Class")
     return figure
+
+
+def _label(name: object) -> str:
+    text = printable(name)
+    return text if len(text) <= _LONGEST_LABEL else text[: _LONGEST_LABEL - 1] + "…"
 
 
 def _panels(count: int, width: float, height: float) -> tuple[Any, list[Any]]:

@@ -8,6 +8,7 @@ from keras_kd.common.batches import as_tensors
 from keras_kd.common.schedules import Schedulable, is_schedule
 from keras_kd.common.specs import any_batch_like
 from keras_kd.common.types import Tree
+from keras_kd.losses.default import Default, RawOutputs
 from keras_kd.objective.auto_weights import is_auto
 from keras_kd.objective.terms import Term
 from keras_kd.probing import taps
@@ -23,15 +24,26 @@ def describe(setup: Setup, plan: TrainingPlan | None, x: Tree) -> str:
         [role, model.name, f"{model.count_params():,}" if taps.is_built(model) else "?"]
         for role, model in setup.models.items()
     ]
-    rows = []
+    rows: list[list] = []
     for loss, found in zip(setup.losses, setup.auto_weights.values, strict=True):
         own = [term for term in terms if term.loss is loss]
-        sides = [_shapes([term.teacher for term in own]), _shapes([term.student for term in own])]
-        if not own:
-            sides = [_taps(loss.teacher_layer), _taps(loss.student_layer)]
+        if isinstance(loss, Default) and plan:  # Which has settled what each output holds.
+            rows += [
+                [x.loss.name, *_shapes([x]), "none", _setting(x.loss.weight)]
+                for x in terms
+                if isinstance(x.loss, RawOutputs)
+            ]
+            if not own:
+                continue
+        name = (
+            f"{loss.name} or {RawOutputs.NAME}"
+            if isinstance(loss, Default) and not plan
+            else loss.name
+        )
+        sides = _shapes(own) if own else [_taps(loss.teacher_layer), _taps(loss.student_layer)]
         adapter = f"{loss.count_params():,}" if loss.weights else "none" if own else "?"
         weight = f"auto: {found:.3g}" if is_auto(loss) and found else _setting(loss.weight)
-        rows.append([loss.name, *sides, adapter, weight])
+        rows.append([name, *sides, adapter, weight])
     header = ["Loss", "Teacher's tap", "Student's tap", "Adapter parameters", "Weight"]
     return "\n\n".join(
         [
@@ -51,12 +63,13 @@ def _terms_before_training(setup: Setup, x: Tree) -> Sequence[Term]:
     return [] if x is None else setup.build(any_batch_like(x))
 
 
-def _shapes(infos: Tree) -> str:
-    return "\n".join(f"{tap.name or 'output'} {tap.shape}" for tap in tree.flatten(infos))
+def _shapes(terms: Sequence[Term]) -> list[list[str]]:
+    sides = [term.teacher for term in terms], [term.student for term in terms]
+    return [[f"{tap.name} {tap.shape}" for tap in tree.flatten(side)] for side in sides]
 
 
-def _taps(wanted: Tree) -> str:
-    return "\n".join("output" if tap is None else str(tap) for tap in tree.flatten(wanted))
+def _taps(wanted: Tree) -> list[str]:
+    return ["output" if tap is None else str(tap) for tap in tree.flatten(wanted)]
 
 
 def _setting(value: Schedulable | str) -> str:

@@ -16,6 +16,10 @@ class Tally:
         self._task = task
         self._sums: dict[str, Any] = collections.defaultdict(float)
 
+    @property
+    def weight(self) -> float:
+        return self._sums["weight"]
+
     def add(
         self, scores: np.ndarray, reference: np.ndarray, y: np.ndarray | None, weights: np.ndarray
     ) -> None:
@@ -27,7 +31,9 @@ class Tally:
         if self._task != "regression":
             self._add_decisions(self._log_p(scores), self._log_p(reference), y, weights)
             return
-        means = {"distance": (scores - reference) ** 2}
+        # Both may have ruled a class out with -inf.
+        gaps = np.subtract(scores, reference, out=np.zeros_like(scores), where=scores != reference)
+        means = {"distance": gaps**2}
         if y is not None:
             means |= {"mae": np.abs(scores - y), "rmse": (scores - y) ** 2}
         self._add_means(means, weights)

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 from keras import ops, tree
 
-from keras_kd.common.classes import class_numbers
+from keras_kd.common.classes import check_classes, class_numbers
 from keras_kd.common.rows import take_rows
 from keras_kd.common.types import Tensor, Tree
 from keras_kd.probing.heads import Head
@@ -75,12 +75,7 @@ class Specialist(Composite):
         name: str = "specialist",
         trainable: bool = True,
     ) -> None:
-        chosen = np.asarray(classes)
-        whole = chosen.ndim == 1 and chosen.dtype.kind in "iu"
-        if not (whole and len(set(chosen)) == len(chosen) and chosen.min() >= 0):
-            raise ValueError(
-                f"`classes` must be a list of different class numbers. Received: {classes!r}"
-            )
+        chosen = check_classes(classes)
         if not 0 < share < 1:
             raise ValueError(
                 "Some of the labels, but not all, must belong to the specialist's `classes`. "
@@ -88,7 +83,7 @@ class Specialist(Composite):
             )
         super().__init__(name, trainable)
         self._scores = Scores(network, "network")
-        self.classes, self.share = tuple(chosen.tolist()), share
+        self.classes, self.share = chosen, share
         self.declare_inputs_of(network)
 
     def call(self, inputs: Tree, training: bool = False) -> Tensor:

@@ -9,13 +9,26 @@ import keras
 from keras_kd.common.types import Tap, Tree
 from keras_kd.probing.records import TapTable, TapValues
 
-# Gives a string that changes whenever a teacher's targets could. Its argument says whether it
-# will be called at every step.
-Fingerprinter = Callable[[bool], str]
-
 
 class UnsafeToCache(Exception):
     """The teacher's answer for a row does not follow from that row and known state alone."""
+
+
+class Fingerprinter(abc.ABC):
+    """Tells the cache whose targets it holds."""
+
+    @property
+    @abc.abstractmethod
+    def nbytes(self) -> int:
+        """How much a fingerprint has to read."""
+
+    @abc.abstractmethod
+    def __call__(self, often: bool) -> str:
+        """A string that changes whenever the targets could. `often` is for one at every step."""
+
+    @abc.abstractmethod
+    def check_rows(self, inputs: Tree, targets: Tree) -> None:
+        """Raises `UnsafeToCache` if a row of this batch would get other targets alone."""
 
 
 class Teacher(abc.ABC):
@@ -71,6 +84,15 @@ class TeacherPass(abc.ABC):
     @abc.abstractmethod
     def checked_on(self, x: Tree, scored: Collection[str]) -> "TeacherPass":
         """The pass after a trial on real rows, which also shows the heads of the `scored` taps."""
+
+    @abc.abstractmethod
+    def is_stale(self, thorough: bool) -> bool:
+        """Whether the teacher has changed in a way that this pass does not follow.
+
+        Args:
+            thorough: Whether the answer may take as long as a trace. If not, it is cheap enough
+                for every step.
+        """
 
     @abc.abstractmethod
     def inputs(self, x: Tree) -> Tree:

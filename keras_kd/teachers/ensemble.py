@@ -68,10 +68,10 @@ class Ensemble(Composite):
 
     def call(self, inputs: Tree, training: bool = False) -> Tensor:
         answers = [scores(inputs, training=training) for scores in self._scores]
-        task = self._settle_task()
+        task, assumed = self._settle_task()
         kind = "values" if task == "regression" else "logits"
         stacked = ops.stack([answer[kind] for answer in answers], axis=-2)
-        votes = Votes(stacked, tuple(self.member_weights), self.mean == "arithmetic")
+        votes = Votes(stacked, tuple(self.member_weights), self.mean == "arithmetic", assumed)
         if task == "regression":
             output = mix(votes, temperature=None, sigmoid=False)
         else:
@@ -81,7 +81,8 @@ class Ensemble(Composite):
         attach_mask(output, next((mask for mask in masks if mask is not None), None))
         return output
 
-    def _settle_task(self) -> str:
+    def _settle_task(self) -> tuple[str, bool]:
+        """The task, and whether it is only assumed."""
         outputs = [scores.info for scores in self._scores]
         if len({(len(x.shape), x.shape[-1]) for x in outputs}) > 1:
             raise ValueError(
@@ -89,15 +90,15 @@ class Ensemble(Composite):
                 f"Received: outputs of shapes {[x.shape for x in outputs]}"
             )
         one_unit = outputs[0].shape[-1] == 1
-        task = self.task or decide_task(outputs, models=self.members) or "softmax"
-        task = "sigmoid" if one_unit and task == "softmax" else task
+        known = self.task or decide_task(outputs)
+        task = "sigmoid" if one_unit and known in (None, "softmax") else known or "softmax"
         unclear = [x.name for x in self._scores if x.info.head is Head.UNKNOWN]
         if task == "sigmoid" and unclear:
             raise ValueError(
                 f"It is unclear whether {unclear} give logits or probabilities. End each in a "
                 'Dense layer or a sigmoid, or pass `task="regression"` to average the outputs.'
             )
-        return task
+        return task, known is None
 
     def arguments(self) -> dict[str, Any]:
         return {key: getattr(self, key) for key in ("members", "member_weights", "mean", "task")}

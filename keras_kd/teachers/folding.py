@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 from keras import layers
 
-from keras_kd.common.interception import intercept
+from keras_kd.common.interception import class_of, intercept
 from keras_kd.common.private_api import mask_of
 from keras_kd.common.types import Tensor, Tree
 
@@ -36,13 +36,13 @@ def fold_batch_norms(model_layers: Sequence[keras.Layer]) -> contextlib.Abstract
                 return tf.cast(_folded(linear, layer, rerun), layer.compute_dtype)
         return call(*args, **kwargs)
 
-    norms = [layer for layer in model_layers if type(layer) is layers.BatchNormalization]
+    norms = [layer for layer in model_layers if class_of(layer) is layers.BatchNormalization]
     return intercept(norms and norms + list(filter(_is_plain_linear, model_layers)), fold)
 
 
 def _is_plain_linear(layer: keras.Layer) -> bool:
     return (
-        type(layer) in _LINEAR
+        class_of(layer) in _LINEAR
         and layer.activation is keras.activations.linear
         and getattr(layer, "data_format", "channels_last") == "channels_last"
         and layer.variable_dtype == "float32"

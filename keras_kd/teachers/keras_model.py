@@ -3,15 +3,15 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from keras_kd.common.interception import all_layers, intercept
+from keras_kd.common.interception import all_layers, intercept, with_policy
 from keras_kd.common.specs import any_batch_like, spec_of
-from keras_kd.common.types import Tap, Tree
+from keras_kd.common.types import Tap, Trace, Tree
 from keras_kd.probing.preprocessing import Pipeline
 from keras_kd.probing.probe import ModelPass, ModelProbe
 from keras_kd.probing.records import TapTable, TapValues
@@ -20,6 +20,7 @@ from keras_kd.teachers.base import Fingerprinter, Teacher, TeacherPass, UnsafeTo
 from keras_kd.teachers.cache.fingerprint import GraphFingerprint
 from keras_kd.teachers.composite import separate_copy
 from keras_kd.teachers.folding import fold_batch_norms
+from keras_kd.teachers.staleness import StalenessCheck
 
 _SELF_UPDATING = (keras.layers.BatchNormalization, keras.layers.SpectralNormalization)
 
@@ -58,7 +59,7 @@ class KerasTeacher(Teacher):
         return KerasTeacher(separate_copy(self.model), separate_copy(self.preprocessing))
 
     def trace(self, taps: Iterable[Tap], x_spec: Tree, dtype: str | None) -> TeacherPass:
-        return _traced(self._pipeline, taps, x_spec, _Shortcuts(fold=True, dtype=dtype))
+        return _traced(self._pipeline, list(taps), x_spec, _Shortcuts(fold=True, dtype=dtype))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,6 +84,7 @@ class _Shortcuts:
 class _KerasPass(TeacherPass):
     probe: ModelProbe
     shortcuts: _Shortcuts
+    staleness: StalenessCheck
 
     @property
     def table(self) -> TapTable:
@@ -100,7 +102,11 @@ class _KerasPass(TeacherPass):
         checked, safe = self, self._safe_shortcuts(x)
         if safe != self.shortcuts:
             checked = _traced(self.probe.pipeline, self.probe.wanted, spec_of(x), safe)
-        return _KerasPass(checked.probe.with_heads_from_values(x, scored), safe)
+        probe = checked.probe.with_heads_from_values(x, scored, trained=True)
+        return dataclasses.replace(checked, probe=probe)
+
+    def is_stale(self, thorough: bool) -> bool:
+        return self.staleness(thorough)
 
     def inputs(self, x: Tree) -> Tree:
         return self.probe.pipeline.inputs(x)
@@ -117,7 +123,7 @@ class _KerasPass(TeacherPass):
             traced = function.get_concrete_function(any_batch_like(inputs))
         except trials.BATCH_ERRORS as error:
             raise UnsafeToCache("the teacher needs a fixed batch size") from error
-        fingerprinter = GraphFingerprint(traced)
+        fingerprinter = _TracedFingerprinter(traced, GraphFingerprint(traced), self._rounding)
         trials.check_rows_independent(traced, inputs, self._rounding)
         return fingerprinter
 
@@ -161,26 +167,42 @@ class _KerasPass(TeacherPass):
         return unfolded
 
 
+@dataclasses.dataclass(frozen=True)
+class _TracedFingerprinter(Fingerprinter):
+    targets: Trace
+    fingerprint: GraphFingerprint
+    rounding: float
+
+    @property
+    def nbytes(self) -> int:
+        return self.fingerprint.nbytes
+
+    def __call__(self, often: bool) -> str:
+        return self.fingerprint(often)
+
+    def check_rows(self, inputs: Tree, targets: Tree) -> None:
+        trials.check_last_row(self.targets, inputs, targets, self.rounding)
+
+
 def _traced(
-    pipeline: Pipeline, taps: Iterable[Tap], x_spec: Tree, shortcuts: _Shortcuts
+    pipeline: Pipeline, taps: Collection[Tap], x_spec: Tree, shortcuts: _Shortcuts
 ) -> _KerasPass:
-    wrapper = functools.partial(shortcuts.run, pipeline.model)
-    return _KerasPass(
-        ModelProbe.trace("teacher", pipeline, taps, x_spec, wrapper=wrapper), shortcuts
-    )
+    def trace() -> tuple[ModelProbe, Trace]:
+        wrapper = functools.partial(shortcuts.run, pipeline.model)
+        probe = ModelProbe.trace("teacher", pipeline, taps, x_spec, wrapper=wrapper)
+        return probe, pipeline.traced_inputs(x_spec)
+
+    probe, preprocessing = trace()
+    return _KerasPass(probe, shortcuts, StalenessCheck(probe, preprocessing, retrace=trace))
 
 
-@contextlib.contextmanager
-def _computing_in(dtype: str | None, layers: Sequence[keras.Layer]) -> Iterator[None]:
-    changed = [x for x in layers if dtype and x.dtype_policy.name == "float32"]
-    policies = [layer.dtype_policy for layer in changed]
-    try:
-        for layer in changed:
-            layer.dtype_policy = f"mixed_{dtype}"
-        yield
-    finally:
-        for layer, policy in zip(changed, policies, strict=True):
-            layer.dtype_policy = policy
+def _computing_in(
+    dtype: str | None, layers: Sequence[keras.Layer]
+) -> contextlib.AbstractContextManager:
+    if dtype is None:
+        return contextlib.nullcontext()
+    plain = [layer for layer in layers if layer.dtype_policy.name == "float32"]
+    return with_policy(plain, keras.DTypePolicy(f"mixed_{dtype}"))
 
 
 def _keep_statistics(layer: keras.Layer, call: Callable, *args: Any, **kwargs: Any) -> Tree:

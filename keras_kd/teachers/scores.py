@@ -1,5 +1,7 @@
 """Any classifier's output as logits, for the models that are built on other models."""
 
+import dataclasses
+
 import keras
 import tensorflow as tf
 
@@ -11,6 +13,7 @@ from keras_kd.probing.heads import Head
 from keras_kd.probing.preprocessing import Pipeline
 from keras_kd.probing.probe import ModelPass, ModelProbe
 from keras_kd.probing.records import TapInfo, TapTable
+from keras_kd.probing.tasks import compiled_task
 
 
 class Scores(keras.Layer):
@@ -36,7 +39,8 @@ class Scores(keras.Layer):
                 f"`{self.name}` must have one output. Cut it down with `keras.Model(inputs, "
                 f"output)`. Received: {names}"
             )
-        return self._table.outputs[0]
+        (output,) = self._table.outputs  # The model may have been compiled since.
+        return dataclasses.replace(output, compiled_task=compiled_task(self.model, output))
 
     @property
     def metrics(self) -> list[keras.Metric]:
@@ -50,7 +54,7 @@ class Scores(keras.Layer):
         pipeline = Pipeline(self.model)
         if self._table is None and tf.executing_eagerly():  # Only a graph shows the head.
             self._table = ModelProbe.trace(self.name, pipeline, [], spec_of(inputs)).table
-        result = ModelPass(self.model, pipeline.inputs(inputs, training), [], training)
+        result = ModelPass(self.model, pipeline.inputs(inputs, training), [], training, self._table)
         self._table = self._table or result.describe(self.name)
         info = self.info
         values, unknown = info.feature(result.values), info.head is Head.UNKNOWN

@@ -8,11 +8,13 @@ from keras import tree
 
 from keras_kd.common.rows import count_rows, take_rows
 from keras_kd.common.types import Tensor, Tree
+from keras_kd.losses.logits import RULED_OUT
 from keras_kd.teachers.base import UnsafeToCache
 
 # What a model that needs one fixed batch size raises on another.
 BATCH_ERRORS = (tf.errors.OpError, TypeError, ValueError)
 _TRIED_ROWS = 4
+_ROWS_INTERACT = "the teacher's answer for a row depends on the other rows"
 
 
 def first_rows(batch: Tree) -> Tree:
@@ -45,18 +47,33 @@ def check_rows_independent(
     except BATCH_ERRORS as error:
         raise UnsafeToCache("the teacher cannot run on other batches than the real ones") from error
     if not same:
-        raise UnsafeToCache("the teacher's answer for a row depends on the other rows")
+        raise UnsafeToCache(_ROWS_INTERACT)
+
+
+def check_last_row(
+    function: Callable[[Tree], Tree], inputs: Tree, answers: Tree, tolerance: float
+) -> None:
+    """Raises unless the last row of a whole batch gets the same answer alone."""
+    last = slice(count_rows(inputs) - 1, None)
+    if not answers_match(take_rows(answers, last), function(take_rows(inputs, last)), tolerance):
+        raise UnsafeToCache(_ROWS_INTERACT)
 
 
 def answers_match(first: Tree, second: Tree, tolerance: float) -> bool:
-    """Whether two sets of answers differ by at most `tolerance` times the largest value."""
+    """Whether two sets of answers differ by at most `tolerance` times the largest value.
+
+    A logit that rules its class out is no measure for the others.
+    """
     for a, b in zip(tree.flatten(first), tree.flatten(second), strict=True):
         if a.shape != b.shape:
             return False
         if a.dtype.is_floating:  # Top classes may swap on a tie, but follow from these.
             a, b = (tf.cast(x, tf.float32).numpy() for x in (a, b))
-            scale = np.abs(a[np.isfinite(a)]).max(initial=0.0)
-            if not np.allclose(a, b, rtol=0, atol=tolerance * scale):
+            ordinary = np.isfinite(a) & (a > RULED_OUT)
+            scale = np.where(ordinary, np.abs(a[ordinary]).max(initial=0.0), np.abs(a))
+            with np.errstate(invalid="ignore"):
+                close = np.abs(a - b) <= tolerance * np.nan_to_num(scale, posinf=0.0)
+            if not np.all(close | np.isclose(a, b, 0, 0, equal_nan=True)):
                 return False
     return True
 

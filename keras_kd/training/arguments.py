@@ -12,7 +12,8 @@ from keras_kd.common import repairs
 from keras_kd.common.interception import all_layers
 from keras_kd.common.private_api import Compiled
 from keras_kd.common.types import Tree
-from keras_kd.losses import Blend, DistillationLoss
+from keras_kd.losses import DistillationLoss
+from keras_kd.losses.default import Default
 from keras_kd.teachers.keras_model import NoTeacher
 from keras_kd.training.setup import Setup
 
@@ -37,22 +38,21 @@ def check_models(teacher: Any, student: Any) -> None:
             "`keras.models.clone_model`."
         )
     _check_nothing_shared(teacher, student)
-    for method in "train_step", "compute_loss":
-        if getattr(type(student), method) is not getattr(keras.Model, method):
-            warnings.warn(
-                f"The student's own `{method}` is not used: the Distiller only calls the student. "
-                "Losses added with `add_loss` in its `call` do count.",
-                stacklevel=3,
-            )
+    if type(student).train_step is not keras.Model.train_step:
+        warnings.warn(
+            "The student's own `train_step` is not used: the Distiller only calls the student. Its "
+            "`compute_loss` and the losses that it adds with `add_loss` do count.",
+            stacklevel=3,
+        )
 
 
-def check_built(setup: Setup) -> None:
+def check_built(setup: Setup, losses: Sequence[DistillationLoss]) -> None:
     """The checks that need the models' and the metrics' variables."""
     _check_nothing_shared(**setup.models)
     metrics = setup.compiled.metrics
     distribute.check(setup.strategy, setup.models | {f"metric '{m.name}'": m for m in metrics})
     logged = [inner.name for m in metrics for inner in getattr(m, "metrics", None) or [m]]
-    _check_log_keys({loss.name for loss in setup.losses}, logged)
+    _check_log_keys({loss.name for loss in losses}, logged)
 
 
 def _check_nothing_shared(teacher: keras.Model, student: keras.Model) -> None:
@@ -74,7 +74,7 @@ def check_preprocessing(name: str, value: Any) -> None:
 def named_losses(given: Any, teacher: keras.Model) -> list[DistillationLoss]:
     """The losses as a list, with repeated names numbered so that each has its own log."""
     if given is None:
-        return [Blend()]
+        return [Default()]
     losses = list(given) if isinstance(given, Sequence) else [given]
     missing = not losses and not isinstance(teacher, NoTeacher)
     if missing or not all(isinstance(loss, DistillationLoss) for loss in losses):

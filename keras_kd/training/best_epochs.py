@@ -1,59 +1,128 @@
-"""Keep Keras's callbacks from comparing losses that different weights or temperatures made."""
+"""Let Keras's callbacks find the best epoch while weights and temperatures change.
 
+A weight that warms up raises the loss, and one that decays lowers it, whatever the student does.
+So two epochs are compared by their unweighted parts, weighed as the later one weighs them.
+"""
+
+import contextlib
+import functools
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
-import keras
+import numpy as np
 from keras.callbacks import Callback, EarlyStopping, ModelCheckpoint, ReduceLROnPlateau
 
 from keras_kd.common import schedules
-from keras_kd.training.setup import Setup
+from keras_kd.common.private_api import judging
+from keras_kd.losses import DistillationLoss
+from keras_kd.training.plan import TrainingPlan
 
-_BEST_KEEPERS = (EarlyStopping, ModelCheckpoint, ReduceLROnPlateau)
+_KEEPERS = (EarlyStopping, ModelCheckpoint, ReduceLROnPlateau)
+_REGULARISERS = "loss"
 
 
-class FormulaWatch:
-    """Makes callbacks seek their best anew when the formula of the log that they monitor changes.
+class Score(NamedTuple):
+    """One epoch's value of a log."""
 
-    A weight that warms up raises the loss, so the first epoch would otherwise stay the best.
-    """
+    monitor: str
+    value: float
+    parts: Mapping[str, float]  # Unweighted, by a key that spells out each one's formula.
+    factors: Mapping[str, float]  # With which they add up to the log.
 
-    def __init__(self) -> None:
-        self._last: dict[str, Any] = {}  # Outlasts a `fit`, as a checkpoint's best does.
+    def best_as_of(self, later: "Score", scheduled: bool) -> float:
+        """The value to which `later.value` must be compared."""
+        if self.factors == later.factors and not scheduled:
+            return self.value
+        shared = self.parts.keys() & later.parts.keys()
+        if shared <= {_REGULARISERS}:
+            return math.inf  # They measure other things, as two stages of training do.
+        gaps = (later.factors[key] * (self.parts[key] - later.parts[key]) for key in shared)
+        return later.value + sum(gaps)
 
-    def callback(self, setup: Setup, others: Sequence[Callback]) -> Callback:
-        """The callback that must run before `others`."""
-        keepers = [callback for callback in others if isinstance(callback, _BEST_KEEPERS)]
-        at_begin: dict[str, list] = {}
 
-        def on_epoch_end(epoch: int, logs: Mapping[str, float]) -> None:
-            now = self._formulas(setup)
-            # A training log spans the epoch, while a validation log is of its end.
-            formulas: dict[str, Any] = {key: (at_begin[key], now[key]) for key in now}
-            formulas |= {f"val_{key}": now[key] for key in now if f"val_{key}" in logs}
-            changed = [key for key, x in formulas.items() if self._last.get(key, x) != x]
-            self._last |= formulas
-            for keeper in keepers:
-                if keeper.monitor in changed:
-                    keeper.best = math.inf  # Not `None`, which even NaN would beat.
+# What stands behind each callback's `best`. It outlasts a `fit`, as a checkpoint's `best` does.
+best_scores: weakref.WeakKeyDictionary[Callback, Score] = weakref.WeakKeyDictionary()
 
-        return keras.callbacks.LambdaCallback(
-            on_epoch_begin=lambda *_: at_begin.update(self._formulas(setup)),
-            on_epoch_end=on_epoch_end,
+
+class EpochJudge(Callback):
+    """Decides for the `others` whether an epoch is better than their best. It must run first."""
+
+    def __init__(self, plan: Callable[[], TrainingPlan | None], others: Sequence[Callback]) -> None:
+        super().__init__()
+        self._plan = plan
+        self._keepers = list(dict.fromkeys(x for x in others if isinstance(x, _KEEPERS)))
+        self._parts: dict[str, dict[str, float]] = {}  # By the prefix of the logs.
+
+    @contextlib.contextmanager
+    def in_charge(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for keeper in self._keepers:
+                stack.enter_context(judging(keeper, functools.partial(self._improves, keeper)))
+            yield
+
+    def on_epoch_begin(self, epoch: int, logs: dict | None = None) -> None:
+        self._parts = {}
+
+    def on_test_begin(self, logs: dict | None = None) -> None:
+        self._keep_parts("")
+
+    def on_test_end(self, logs: dict | None = None) -> None:
+        self._keep_parts("val_")
+
+    def on_epoch_end(self, epoch: int, logs: dict | None = None) -> None:
+        self._keep_parts("")
+
+    def _keep_parts(self, prefix: str) -> None:
+        plan = self._plan()
+        if plan and self._keepers and prefix not in self._parts:
+            self._parts[prefix] = plan.objective.tracker.parts()
+
+    def _improves(self, keeper: Any, test: Callable, value: Any, reference: Any) -> bool:
+        plan = self._plan()
+        if np.isnan(value):  # Keras takes any first value for the best, and nothing beats NaN.
+            return False
+        if plan is None or reference is not keeper.best:  # As for `EarlyStopping`'s baseline.
+            return test(value, reference)
+        now, best = self._score(plan, keeper.monitor, float(value)), best_scores.get(keeper)
+        if (
+            best
+            and now.parts
+            and reference is not None
+            and best[:2] == (now.monitor, float(reference))
+        ):
+            reference = best.best_as_of(now, _has_schedules(plan))
+        if improves := test(value, reference):
+            best_scores[keeper] = now
+        return improves
+
+    def _score(self, plan: TrainingPlan, monitor: str, value: float) -> Score:
+        name, objective = monitor.removeprefix("val_"), plan.objective
+        parts = self._parts.get(monitor.removesuffix(name)) or objective.tracker.parts()
+        keys = {loss.name: _formula(loss) for loss in objective.losses}
+        factors = {name: 1.0} if name in keys else {}
+        if name == "loss":
+            factors = objective.factors(plan.setup.optimizer.iterations)
+        names = [name for name in factors if name in parts]
+        return Score(
+            monitor,
+            value,
+            {keys.get(name, name): parts[name] for name in names},
+            {keys.get(name, name): float(factors[name]) for name in names},
         )
 
-    def _formulas(self, setup: Setup) -> dict[str, list]:
-        """For `loss` and for each term, the present values of the settings that it depends on."""
 
-        def now(setting: Any) -> Any:
-            step = setup.optimizer.iterations
-            return float(setting(step)) if schedules.is_schedule(setting) else setting
+def _formula(loss: DistillationLoss) -> str:
+    """The tracker's parts take a scheduled setting at its first step."""
+    settings = {name: getattr(loss, name) for name in loss.settings if name != "weight"}
+    at_first = [float(x(0)) if schedules.is_schedule(x) else x for x in settings.values()]
+    return repr([loss.teacher_layer, loss.student_layer, *at_first])
 
-        losses = setup.losses
-        terms = {
-            loss.name: [now(getattr(loss, name)) for name in loss.settings if name != "weight"]
-            for loss in losses
-        }
-        weights = [now(setup.alpha), *(now(loss.weight) for loss in losses)]
-        return terms | {"loss": [terms, weights, setup.auto_weights.values]}
+
+def _has_schedules(plan: TrainingPlan) -> bool:
+    """Whether the log of an epoch may be other than its parts times the factors at its end."""
+    losses = plan.objective.losses
+    weights = [plan.setup.alpha, *(loss.weight for loss in losses)]
+    varying = any(schedules.is_schedule(weight) or weight == "auto" for weight in weights)
+    return varying or any(loss.has_scheduled_formula for loss in losses)

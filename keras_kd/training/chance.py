@@ -4,15 +4,12 @@ import collections
 import warnings
 from collections.abc import Sequence
 
-import keras
 import numpy as np
 import tensorflow as tf
-from keras import tree
 
 from keras_kd.common.classes import class_numbers
-from keras_kd.common.types import Tree
-from keras_kd.objective.agreement import Agreement
-from keras_kd.objective.labels import LabelLoss, label_loss_on
+from keras_kd.common.types import Tensor, Tree
+from keras_kd.objective import reduction
 
 _ENOUGH, _AT_LEAST = 256, 32
 
@@ -20,28 +17,23 @@ _ENOUGH, _AT_LEAST = 256, 32
 class ChanceCheck:
     """Scores the teacher on the first labelled batches, from targets that training needs anyway."""
 
-    def __init__(self, agreement: Agreement | None, label_losses: Sequence[LabelLoss]) -> None:
-        self._done = agreement is None
-        self._label_loss = label_loss_on(agreement.student, label_losses) if agreement else None
+    def __init__(self) -> None:
+        self.done = False
         self._right = 0
         self._labels: collections.Counter[int] = collections.Counter()
         self._answers: collections.Counter[int] = collections.Counter()
 
-    def observe(self, batch: Tree, targets: Tree) -> None:
-        if self._done:
-            return
-        y, top = keras.utils.unpack_x_y_sample_weight(batch)[1], targets["top"]
-        if self._label_loss and self._label_loss.label_index is not None:
-            y = tree.flatten(y)[self._label_loss.label_index]
-        answers = np.asarray(top["classes"])
+    def observe(self, decisions: Tensor, y: Tree, masks: Sequence[Tensor | None]) -> None:
+        """Takes the teacher's decisions, the labels, and what says which of them count."""
         numeric = isinstance(y, tf.Tensor) and y.dtype != tf.string and tf.size(y) > 0
-        labels = np.asarray(class_numbers(y, answers.ndim) if numeric else [])
+        labels = np.asarray(class_numbers(y, decisions.ndim) if numeric else [])
+        answers = np.asarray(decisions)
         if labels.size != answers.size:  # These are no labels of the classes.
-            self._done = True
+            self.done = True
             return
         labels = labels.reshape(answers.shape)
-        for mask in top["masks"][:1]:
-            answers, labels = answers[np.asarray(mask)], labels[np.asarray(mask)]
+        kept = np.asarray(reduction.joint_mask([*masks, labels >= 0], decisions))
+        answers, labels = answers[kept], labels[kept]
         self._right += int(np.sum(answers == labels))
         for counter, values in (self._labels, labels), (self._answers, answers):
             counter.update(dict(zip(*np.unique(values, return_counts=True), strict=True)))
@@ -51,9 +43,9 @@ class ChanceCheck:
     def conclude(self) -> None:
         """Gives the verdict on what was seen, if that is enough for one."""
         seen = self._labels.total()
-        if self._done or seen < _AT_LEAST:
+        if self.done or seen < _AT_LEAST:
             return
-        self._done = True
+        self.done = True
         accuracy = self._right / seen
         chance = sum(n * self._answers[label] for label, n in self._labels.items()) / seen**2
         if self._varied and accuracy < min(chance + (1 - chance) / 10, 2 * chance + 3 / seen):

@@ -1,8 +1,9 @@
 """Feed the steps: fetch a batch, get its targets, run the compiled step."""
 
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import tensorflow as tf
 from keras import tree
@@ -16,14 +17,26 @@ from keras_kd.training.plan import Feed, TrainingPlan
 class Run(NamedTuple):
     """What holds during one `fit` or `evaluate`. The defaults are for `train_on_batch`."""
 
-    teacher_may_change: bool = False  # Between two steps of a pass.
+    teacher_may_change: bool = True  # Between two steps.
     steps: float = 1  # In a pass, at most.
+    kind: Literal["fit", "evaluate", "one step"] = "one step"
+    validates: bool = False
 
 
 class ReplicaBatch(tuple):
     """The batch that a subclass's step gets. It carries `Feed.counted` through to `super()`."""
 
     counted: Tensor | None = None
+
+
+class _Reader(threading.local):
+    """All loops of a thread share one, or each would keep the memory that its cache had freed."""
+
+    def __init__(self) -> None:
+        self.thread = ThreadPoolExecutor(1)
+
+
+_reader = _Reader()
 
 
 class Loop:
@@ -33,11 +46,12 @@ class Loop:
     only, in every mode: XLA and strategies included.
 
     Args:
-        plan_for: From the first batch and `training` to the plan.
+        plan_for: From the first batch of a pass and `training` to the plan.
         training: Whether the steps update the student.
         strategy: Whose replicas run them.
         steps: For each call: Keras's `steps_per_execution`.
         own_step: A subclass's step. It may change the batch or the teacher, so it gets no targets.
+        transform: A subclass's change to the local replicas' batches.
     """
 
     def __init__(
@@ -47,14 +61,14 @@ class Loop:
         strategy: Strategy,
         steps: int,
         own_step: Callable[[Tree], Logs] | None,
+        transform: Callable[[Sequence[Tree]], Sequence[Tree]] | None,
     ) -> None:
         self._plan_for, self._training, self._strategy = plan_for, training, strategy
-        self._steps, self._own_step = steps, own_step
+        self._steps, self._own_step, self._transform = steps, own_step, transform
         self._plan: TrainingPlan | None = None
         # A step does not keep a CPU busy, so the next one's data and targets come almost free.
         on_cpu = not tf.config.list_logical_devices("GPU")
-        self._reads_ahead = on_cpu and strategy.num_replicas_in_sync == 1
-        self._thread = ThreadPoolExecutor(1)
+        self._reads_ahead = on_cpu and strategy.num_replicas_in_sync == 1 and not transform
         self._last_shapes: list[tf.TensorShape] = []
         self.begin_pass(Run())
 
@@ -72,7 +86,7 @@ class Loop:
             if self._training:
                 self._plan.before_update(feeds)
             if self._may_read_ahead(self._plan, feeds):
-                ahead = self._thread.submit(self._next_feeds, iterator)
+                ahead = _reader.thread.submit(self._next_feeds, iterator)
                 try:
                     logs = self._step(feeds)
                 finally:  # Even after an error, nothing may go on in the background.
@@ -89,7 +103,9 @@ class Loop:
         if batch is None:
             return []
         batches, counted = distribute.split(self._strategy, as_tensors(batch))
-        plan = self._plan or self._start(batches[0])
+        if self._transform:
+            batches = list(map(as_tensors, self._transform(batches)))
+        plan = self._plan if self._plan and self._done else self._start(batches[0])
         targets: Sequence[Tree] = [None] * len(batches)
         if not self._own_step:
             targets = plan.targets(batches, self._training, self._run.teacher_may_change)
@@ -97,9 +113,12 @@ class Loop:
 
     def _start(self, batch: Tree) -> TrainingPlan:
         plan = self._plan_for(batch, self._training)
-        step = plan.train_step if self._training else plan.test_step
-        self._plan = plan
-        self._step = plan.compiled(_on_feed(self._own_step) if self._own_step else step)
+        if plan is not self._plan:
+            step = plan.train_step if self._training else plan.test_step
+            if self._own_step:
+                plan.note_own_step(step.__name__)
+            self._step = plan.compiled(_on_feed(self._own_step) if self._own_step else step)
+            self._plan, self._last_shapes = plan, []
         return plan
 
     def _may_read_ahead(self, plan: TrainingPlan, feeds: Sequence[Feed]) -> bool:

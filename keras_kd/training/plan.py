@@ -1,7 +1,7 @@
 """All that follows from one `compile` and its first batch, and the steps that carry it out."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import keras
@@ -10,20 +10,26 @@ from keras import tree
 from keras.utils import unpack_x_y_sample_weight
 
 from keras_kd import distribute
+from keras_kd.common import schedules
 from keras_kd.common.rows import count_rows
-from keras_kd.common.specs import spec_of
+from keras_kd.common.specs import has_labels, spec_of
 from keras_kd.common.types import Logs, Tensor, Tree
 from keras_kd.losses import LogitLoss
+from keras_kd.objective.counting import BatchCounting
 from keras_kd.objective.labels import find_label_losses
-from keras_kd.objective.objective import Objective
+from keras_kd.objective.objective import Objective, features_only
+from keras_kd.objective.own_loss import overrides_loss, own_loss, own_loss_applies
 from keras_kd.objective.pairing import find_agreement, pair_taps, with_task
 from keras_kd.probing.gradient_reach import weights_beyond
+from keras_kd.probing.padding import PaddingInputs
 from keras_kd.probing.probe import ModelProbe
+from keras_kd.probing.records import TapTable, TapValues
 from keras_kd.teachers.base import TeacherPass
 from keras_kd.teachers.cache.source import TargetSource
 from keras_kd.training import arguments
-from keras_kd.training.chance import ChanceCheck
 from keras_kd.training.setup import Setup
+from keras_kd.training.student_checks import check_inference
+from keras_kd.training.teacher_checks import TeacherChecks
 
 
 class Feed(NamedTuple):
@@ -41,42 +47,54 @@ class TrainingPlan:
     """
 
     def __init__(self, setup: Setup, batch: Tree) -> None:
-        x, y, sample_weight = unpack_x_y_sample_weight(batch)
+        x, y, _ = unpack_x_y_sample_weight(batch)
+        schedules.check_alpha(setup.alpha)
+        PaddingInputs(x, setup.student.model).check()
         teacher, student = _probe_models(setup, x)
-        labels = find_label_losses(setup.compiled, student.table, y, sample_weight)
-        paired = pair_taps(setup.losses, teacher.table, student.table)
-        terms = [with_task(term, labels).built() for term in paired]
-        alpha = setup.alpha if labels else 0.0
-        features_only = alpha == 0 and not any(term.reads_scores for term in terms)
-        agreement = (
-            None if features_only else find_agreement(terms, teacher.table, student.table, labels)
-        )
-
-        self.setup, self._student = setup, student
-        self.objective = Objective(terms, labels, alpha, setup.auto_weights, agreement)
+        self.setup, self._teacher, self._student = setup, teacher, student
+        self.objective = objective = _objective(setup, teacher.table, student, batch)
         setup.compiled.build_metrics(y, student.table.output_specs)
-        arguments.check_built(setup)
+        arguments.check_built(setup, objective.losses)
         self._source = TargetSource(
-            teacher, self.objective.targets, setup.cache, setup.strategy, setup.mode
+            teacher, objective.targets, setup.cache, setup.strategy, setup.mode
         )
-        self._chance = ChanceCheck(agreement, labels)
+        self._checks = TeacherChecks(objective, student)
         self._measure_gradients = self.compiled(self._gradient_norms, xla=False)
         # Weight decay, regularisers and BatchNorm would move the layers that no term reaches.
-        tapped = tree.flatten([term.student for term in terms])
-        self._idle = weights_beyond(student, tapped) if features_only else []
+        tapped = tree.flatten([term.student for term in objective.terms])
+        self._idle = weights_beyond(student, tapped) if objective.features_only else []
+        self._settings, self._brought = setup.settings, self._brings(batch)
+        self._can_train = self._can_evaluate = False
 
-    def check(self, batch: Tree, training: bool) -> None:
-        """Raises if the steps cannot run on batches like this one."""
+    def holds_for(self, setup: Setup, batch: Tree, thorough: bool) -> bool:
+        """Whether the settings, the teacher and the form of the data are still those planned for.
+
+        Args:
+            setup: The Distiller's, as it is now.
+            batch: The first of a pass.
+            thorough: See `TeacherPass.is_stale`.
+        """
+        labels, weights = self._brings(batch)
+        covered = labels == self._brought[0] and weights <= self._brought[1]
+        return covered and setup.settings == self._settings and not self._teacher.is_stale(thorough)
+
+    def check(self, batch: Tree, training: bool, evaluating: bool) -> None:
+        """Raises if these kinds of step cannot run on batches like this one."""
         rows = count_rows(batch[0]) * self.setup.strategy.num_replicas_in_sync
         for loss in self.setup.losses:
             loss.check_batch_size(rows)
-        if training:
+        if evaluating and not self._can_evaluate:
+            with self.setup.strategy.scope():
+                check_inference(self._student, batch[0])
+            self._can_evaluate = True
+        if training and not self._can_train:
             if not self._trained_weights():
                 raise ValueError(
                     f"The student '{self.setup.student.model.name}' has no trainable weight that "
                     "the losses reach. Unfreeze it with `trainable = True`, or tap a later layer."
                 )
             self.setup.build_optimizer()
+            self._can_train = True
 
     def compiled(
         self, step: Callable[[Feed], Logs], xla: bool = True
@@ -91,62 +109,87 @@ class TrainingPlan:
     ) -> Sequence[Tree]:
         """What the step needs from the teacher, for each local replica's batch."""
         targets = self._source.fetch([batch[0] for batch in batches], training, teacher_may_change)
-        if training:
-            self._chance.observe(batches[0], targets[0])
+        for batch, own in zip(batches, targets, strict=True):
+            self._checks.before_step(batch, own, training)
         return targets
 
     def before_update(self, feeds: Sequence[Feed]) -> None:
         self.setup.auto_weights.before_update(lambda: self._measure_gradients(feeds))
 
     def train_step(self, feed: Feed) -> Logs:
-        optimizer, feed = self.setup.optimizer, self._with_targets(feed)
+        optimizer = self.setup.optimizer
+        targets = self._targets_of(feed)
         with _restored([w for w in self._idle if not w.trainable]), tf.GradientTape() as tape:
-            loss = optimizer.scale_loss(tf.reduce_sum(self._loss_parts(feed, training=True)))
+            parts, values = self._forward(feed, targets, training=True)
+            loss = optimizer.scale_loss(tf.reduce_sum(parts))
         weights = self._trained_weights()
-        distribute.apply(optimizer, tape.gradient(loss, weights), weights)
+        gradients = tape.gradient(loss, weights)
+        if feed.targets is None:
+            sound = self._checks.inside_step(feed.batch, targets, values)
+            gradients = [g if g is None else _zero_unless(sound, g) for g in gradients]
+        distribute.apply(optimizer, gradients, weights)
         distribute.average_statistics(self.setup.student.model)
         return self.setup.logs()
 
     def test_step(self, feed: Feed) -> Logs:
-        self._loss_parts(self._with_targets(feed), training=False)
+        self._forward(feed, self._targets_of(feed), training=False)
         return self.setup.logs()
 
     def expect_new_data(self) -> None:
         self._source.expect_new_data()
 
-    def end_pass(self) -> None:
-        self._chance.conclude()
-        self._source.end_pass()
+    def note_own_step(self, name: str) -> None:
+        self._source.note_own_step(name)
 
-    def _with_targets(self, feed: Feed) -> Feed:
-        if feed.targets is not None:
-            return feed
-        return feed._replace(targets=self._source.live(feed.batch[0]))
+    def end_pass(self, whole: bool) -> None:
+        """`whole` is false for the single step of `train_on_batch` and its kin."""
+        self._checks.end_pass()
+        self._source.end_pass(whole)
 
-    def _loss_parts(self, feed: Feed, training: bool) -> Tensor:
-        """Runs the student once, updates the logs, and returns this replica's parts of the loss."""
+    def _brings(self, batch: Tree) -> tuple[bool, bool]:
+        """Whether a batch has labels for the student's own loss, and weights for a pooling term."""
+        own_loss = overrides_loss(self.setup.student.model)
+        pools = any(term.pools for term in self.objective.terms)
+        return (
+            own_loss and has_labels(unpack_x_y_sample_weight(batch)[1]),
+            pools and bool(self._counting(batch).position_shapes),
+        )
+
+    def _counting(self, batch: Tree) -> BatchCounting:
+        return BatchCounting(batch, self._student.table, self.objective.label_losses)
+
+    def _targets_of(self, feed: Feed) -> Tree:
+        return self._source.live(feed.batch[0]) if feed.targets is None else feed.targets
+
+    def _forward(self, feed: Feed, targets: Tree, training: bool) -> tuple[Tensor, TapValues]:
+        """Runs the student once, and updates the logs. Returns this replica's parts of the loss."""
         student, compiled, optimizer = self.setup.student, self.setup.compiled, self.setup.optimizer
         x, y, sample_weight = unpack_x_y_sample_weight(feed.batch)
         inputs = student.inputs(x, training)
         with distribute.own_added_losses(student.model):
             result = self._student.run(inputs, training)
         regularisers = student.model.losses
-        compiled.update_metrics(
-            *distribute.counted_rows((y, result.outputs, sample_weight), feed.counted)
-        )
-        return self.objective(
+        labelled = y, result.outputs, sample_weight
+        compiled.update_metrics(*distribute.counted_rows(labelled, feed.counted))
+        own = None
+        if self.objective.own_loss:
+            own = own_loss(student.model, compiled, inputs, *labelled, training)
+        parts = self.objective(
             result.values,
-            feed.targets,
-            compiled.match_labels(y, result.outputs, sample_weight),
+            targets,
+            self._counting(feed.batch),
+            compiled.match_labels(*labelled),
+            own,
             regularisers,
-            sample_weight,
             step=0 if optimizer is None else tf.convert_to_tensor(optimizer.iterations),
             counted=feed.counted,
         )
+        return parts, result.values
 
     def _gradient_norms(self, feed: Feed) -> Logs:
-        def forward() -> dict[str, Tensor]:
-            return self.objective.apart_from_auto(self._loss_parts(self._with_targets(feed), True))
+        def forward() -> Mapping[str, Tensor]:
+            parts, _ = self._forward(feed, self._targets_of(feed), training=True)
+            return self.objective.apart_from_auto(parts)
 
         return self.setup.auto_weights.measure(forward, self.setup.student.model.trainable_weights)
 
@@ -159,7 +202,8 @@ def _probe_models(setup: Setup, x: Tree) -> tuple[TeacherPass, ModelProbe]:
     """Both models, with the heads known of all taps that may score classes."""
     teacher, student = setup.trace(spec_of(x))
     terms = pair_taps(setup.losses, teacher.table, student.table)
-    outputs_count = setup.compiled.has_loss or any(term.reads_scores for term in terms)
+    labelled = setup.compiled.has_loss or overrides_loss(setup.student.model)
+    outputs_count = labelled or any(term.reads_scores for term in terms)
     scored = []
     for table, side in (teacher.table, "teacher"), (student.table, "student"):
         taps = [
@@ -169,7 +213,30 @@ def _probe_models(setup: Setup, x: Tree) -> tuple[TeacherPass, ModelProbe]:
             if tap.is_output or isinstance(term.loss, LogitLoss)
         ]
         scored.append({tap.key for tap in taps + table.outputs * outputs_count})
-    return teacher.checked_on(x, scored[0]), student.with_heads_from_values(x, scored[1])
+    return teacher.checked_on(x, scored[0]), student.with_heads_from_values(
+        x, scored[1], trained=False
+    )
+
+
+def _objective(setup: Setup, teacher: TapTable, student: ModelProbe, batch: Tree) -> Objective:
+    _, y, sample_weight = unpack_x_y_sample_weight(batch)
+    labels = find_label_losses(setup.compiled, student.table, y, sample_weight)
+    own = own_loss_applies(student, setup.compiled, y, sample_weight)
+    positions = BatchCounting(batch, student.table, labels).position_shapes
+    paired = pair_taps(setup.losses, teacher, student.table)
+    terms = [with_task(term, labels).built(positions) for term in paired]
+    alpha = setup.alpha if labels or own else 0.0
+    agreement = None
+    if not features_only(alpha, terms):
+        agreement = find_agreement(terms, teacher, student.table, labels)
+    return Objective(terms, labels, own, alpha, setup.auto_weights, agreement)
+
+
+def _zero_unless(condition: Tensor, gradient: Tensor) -> Tensor:
+    if isinstance(gradient, tf.IndexedSlices):
+        values = _zero_unless(condition, gradient.values)
+        return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
+    return tf.where(condition, gradient, tf.zeros_like(gradient))
 
 
 @contextlib.contextmanager

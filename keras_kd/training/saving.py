@@ -9,6 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_kd.common.types import Tree
 from keras_kd.training.setup import Setup
 
 FORMAT_VERSION = 1
@@ -24,6 +25,8 @@ def write_state(setup: Setup, store: MutableMapping[str, Any]) -> None:
         "auto_weights": setup.auto_weights.values,
         "auto_steps": setup.auto_weights.steps,
         "random_states": [seed.numpy().tolist() for seed in setup.random_states()],
+        "data_seed": setup.data.seed,
+        "x_spec": _stored_specs(setup.data.x_spec),
     }
     store["keras_kd"] = np.frombuffer(json.dumps(state).encode(), np.uint8)
 
@@ -53,6 +56,8 @@ def read_state(setup: Setup, store: MutableMapping[str, Any]) -> None:
     for seed, value in zip(setup.random_states(), state["random_states"], strict=True):
         seed.assign(value)
     setup.auto_weights.assign(state["auto_weights"], state["auto_steps"])
+    setup.data.seed = state.get("data_seed")
+    setup.data.x_spec = _loaded_specs(state.get("x_spec"))
 
 
 @contextlib.contextmanager
@@ -79,3 +84,18 @@ def random_states(*models: keras.Model) -> list[keras.Variable]:
 
 def _weight_shapes(setup: Setup) -> dict[str, list[list[int]]]:
     return {role: sorted(list(w.shape) for w in x.weights) for role, x in setup.models.items()}
+
+
+def _stored_specs(specs: Tree) -> Any:
+    """Each spec as a string, since Keras cannot load one."""
+    texts = keras.tree.map_structure(
+        lambda x: json.dumps([x.shape.as_list(), x.dtype.name]), specs, none_is_leaf=False
+    )
+    return keras.saving.serialize_keras_object(texts)
+
+
+def _loaded_specs(stored: Any) -> Tree:
+    texts = keras.saving.deserialize_keras_object(stored)
+    return keras.tree.map_structure(
+        lambda x: tf.TensorSpec(*json.loads(x)), texts, none_is_leaf=False
+    )

@@ -23,6 +23,7 @@ from keras_kd.probing.probe import ModelProbe
 from keras_kd.probing.taps import is_built
 from keras_kd.teachers.base import Teacher, TeacherPass
 from keras_kd.teachers.cache.store import TeacherCache
+from keras_kd.training.data_memory import DataMemory
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Setup:
     alpha: Schedulable
     auto_weights: AutoWeights
     cache: TeacherCache
+    data: DataMemory
     teacher_dtype: str | None
     compiled: Compiled
     optimizer: keras.Optimizer
@@ -53,6 +55,13 @@ class Setup:
     def layers(self) -> list[keras.Layer]:
         """The models, any preprocessing that is a layer, and the losses, in their stored order."""
         return [*self.teacher.layers, *self.student.layers, *self.losses]
+
+    @property
+    def settings(self) -> list:
+        """What a plan builds in, and the user may set again. It is only good for comparing."""
+        own = [self.teacher, self.student, self.alpha, self.cache, self.teacher_dtype, self.mode]
+        names = "teacher_layer", "student_layer"
+        return own + [(x, [getattr(x, name) for name in names + x.settings]) for x in self.losses]
 
     @property
     def lacks_weights(self) -> bool:

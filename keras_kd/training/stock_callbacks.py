@@ -1,7 +1,8 @@
 """What the Distiller needs to know about the user's callbacks, and to tell them."""
 
+import contextlib
 import copy
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -9,7 +10,9 @@ from keras import tree
 from keras.callbacks import Callback, CallbackList
 
 from keras_kd import distribute
-from keras_kd.training.best_epochs import FormulaWatch
+from keras_kd.losses.default import RawOutputs
+from keras_kd.training.best_epochs import EpochJudge
+from keras_kd.training.plan import TrainingPlan
 from keras_kd.training.setup import Setup
 
 _BATCH_HOOKS = [f"on_{x}batch_{y}" for x in ("", "train_", "test_") for y in ("begin", "end")]
@@ -21,18 +24,21 @@ _STOCK_HOOKS = {
 }
 
 
-def for_fit(given: Any, setup: Setup, watch: FormulaWatch, model: keras.Model) -> Any:
-    """The callbacks as this worker's `fit` should get them, in the form in which they came."""
+@contextlib.contextmanager
+def for_fit(
+    given: Any, setup: Setup, plan: Callable[[], TrainingPlan | None], model: keras.Model
+) -> Iterator[Any]:
+    """Yields the callbacks as this worker's `fit` should get them, in the form that they had."""
     callbacks = _listed(given)
     _set_monitor_modes(callbacks, [loss.name for loss in setup.losses])
-    own = distribute.worker_callbacks(setup.strategy, callbacks)
-    callbacks = [watch.callback(setup, callbacks), *own]
-    if not isinstance(given, CallbackList):
-        return callbacks
-    twin = copy.copy(given)  # Keras takes a `CallbackList` as it is, and does not set its model.
-    twin.callbacks = callbacks
-    twin.set_model(model)
-    return twin
+    judge = EpochJudge(plan, callbacks)
+    prepared = [judge, *distribute.worker_callbacks(setup.strategy, callbacks)]
+    if isinstance(given, CallbackList):  # Keras takes that as it is, and does not set its model.
+        twin = copy.copy(given)
+        twin.callbacks, prepared = prepared, twin
+        twin.set_model(model)
+    with judge.in_charge():
+        yield prepared
 
 
 def any_run_between_steps(given: Any) -> bool:
@@ -49,7 +55,7 @@ def _listed(callbacks: Any) -> list[Callback]:
 
 def _set_monitor_modes(callbacks: Sequence[Callback], terms: Collection[str]) -> None:
     """Keras can guess only for `loss` and compiled metrics whether more is better."""
-    modes = dict.fromkeys(["student_loss", *terms], "min") | {"agreement": "max"}
+    modes = dict.fromkeys(["student_loss", RawOutputs.NAME, *terms], "min") | {"agreement": "max"}
     for callback in callbacks:
         if getattr(callback, "mode", None) == "auto":
             key = str(getattr(callback, "monitor", "")).removeprefix("val_")

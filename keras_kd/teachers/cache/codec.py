@@ -60,5 +60,7 @@ class RowCodec:
 
 
 def _record_of(targets: Tree) -> np.dtype:
+    if sum(x.shape[1:].num_elements() * x.dtype.size for x in tree.flatten(targets)) >= 2**31:
+        raise UnsafeToCache("one row of the teacher's answer takes 2 GiB or more")
     leaves = enumerate(tree.flatten(targets))
     return np.dtype([(f"f{i}", x.dtype.as_numpy_dtype, tuple(x.shape[1:])) for i, x in leaves])

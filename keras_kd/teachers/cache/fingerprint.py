@@ -6,7 +6,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_kd.common.types import Tensor
+from keras_kd.common.graphs import operation_types
+from keras_kd.common.trace_cache import TraceCache
+from keras_kd.common.types import Tensor, Trace
 from keras_kd.teachers.base import UnsafeToCache
 
 # Stateful operations that only read, or only hold other operations.
@@ -23,7 +25,7 @@ _HARMLESS = {
     "While",
 }
 # These differ between processes or devices without changing what is computed.
-_INCIDENTAL = {"config_proto", "executor_type", "shared_name"}
+_INCIDENTAL = {"config_proto", "executor_type", "shared_name", "token"}
 
 
 class GraphFingerprint:
@@ -33,14 +35,18 @@ class GraphFingerprint:
         UnsafeToCache: If the function is random, writes state, or reads state that is hidden.
     """
 
-    def __init__(self, traced: tf.types.experimental.ConcreteFunction) -> None:
-        self._program = _program_digest(traced.graph)
+    def __init__(self, traced: Trace) -> None:
+        for kind in operation_types(traced.graph):
+            if kind not in _HARMLESS and traced.graph.op_def_for_type(kind).is_stateful:
+                raise UnsafeToCache(f"the teacher is random or keeps state ({kind})")
+        self._program = program_digest(traced.graph)
+        self.nbytes = sum(x.shape.num_elements() * x.dtype.size for x in traced.variables)
         self._readers = _state_readers(traced)
-        self._compiled_state = tf.function(self._state, autograph=False)
+        self._compiled_state = TraceCache(lambda _: self._state())
 
     def __call__(self, often: bool) -> str:
         """With `often`, pays for one trace to make each later call cheaper."""
-        state = self._compiled_state() if often else self._state()
+        state = self._compiled_state(None) if often else self._state()
         return hashlib.sha256(self._program + state.numpy().tobytes()).hexdigest()[:32]
 
     def _state(self) -> Tensor:
@@ -79,7 +85,7 @@ def _table_reader(handle: Tensor, inside: Tensor) -> Callable[[], Tensor]:
     return read
 
 
-def _program_digest(graph: tf.Graph) -> bytes:
+def program_digest(graph: tf.Graph) -> bytes:
     """Hashes the operations and their wiring, but not the names, which Keras numbers anew."""
     definition = graph.as_graph_def()
     library = {function.signature.name: function for function in definition.library.function}
@@ -99,8 +105,6 @@ def _program_digest(graph: tf.Graph) -> bytes:
 
         digest = hashlib.sha256(wires(results))
         for node in nodes:
-            if node.op not in _HARMLESS and graph.op_def_for_type(node.op).is_stateful:
-                raise UnsafeToCache(f"the teacher is random or keeps state ({node.op})")
             digest.update(node.op.encode() + wires(node.input))
             for key, value in sorted(node.attr.items()):
                 if functions := [f.name for f in (value.func, *value.list.func) if f.name]:

@@ -22,6 +22,7 @@ class RepeatWatch:
         self._hits = self._lookups = self._useless_passes = 0
         self._sample: set[int] = set()  # Of the freed keys, to notice inputs that repeat slowly.
         self._resume_below = 0.0
+        self._tried_again = False
 
     def count(self, keys: Sequence[int], hits: int) -> None:
         self._hits += hits
@@ -48,3 +49,10 @@ class RepeatWatch:
         self._sample = set() if full else set(freed[:_SAMPLED_KEYS])
         self._resume_below = (1 - _RETURNED_SHARE) * len(self._sample)
         return freed
+
+    def try_once_more(self) -> bool:
+        """Ends the pause, unless that was tried before."""
+        if self._tried_again:
+            return False
+        self.paused, self._tried_again = False, True
+        return True

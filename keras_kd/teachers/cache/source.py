@@ -1,18 +1,25 @@
 """Get each batch's targets before its step, from the cache or from the teacher."""
 
+import functools
+import timeit
 import warnings
 from collections.abc import Callable, Sequence
+
+from keras import tree
 
 from keras_kd import distribute
 from keras_kd.common.rows import take_rows
 from keras_kd.common.types import Strategy, Tree
 from keras_kd.probing.records import TapValues
-from keras_kd.teachers.base import Fingerprinter, TeacherPass, UnsafeToCache
+from keras_kd.teachers.base import TeacherPass, UnsafeToCache
 from keras_kd.teachers.cache.codec import RowCodec, signature_of
+from keras_kd.teachers.cache.guard import SectionGuard
 from keras_kd.teachers.cache.repeats import RepeatWatch
+from keras_kd.teachers.cache.section import Section
 from keras_kd.teachers.cache.store import TeacherCache
 
-_WASTED_FILLS = 2  # Of teachers that changed before any hit, after which caching stops.
+_SMALL_TEACHER = 2**20  # Bytes, whose fingerprint takes no longer than any pass.
+_STEPS_AS_A_PASS = 500  # Of `train_on_batch`, which does not say where an epoch ends.
 
 
 class TargetSource:
@@ -35,19 +42,20 @@ class TargetSource:
         mode: distribute.Mode,
     ) -> None:
         self._teacher, self._summarize, self._cache = teacher, summarize, cache
-        self._xla = mode.xla and teacher.supports_xla
-        self._preprocess = distribute.on_replicas(
-            strategy, teacher.inputs, mode._replace(xla=False)
-        )
-        self._compute = distribute.on_replicas(
-            strategy, self._targets, mode._replace(xla=self._xla)
-        )
         self._caching = cache.max_bytes > 0
-        self._fingerprinter: Fingerprinter | None = None
-        self._verified = False
-        self._wasted_fills, self._hits_at_opening = 0, -1
+        self._xla = mode.xla and teacher.supports_xla
+        on_replicas = functools.partial(distribute.on_replicas, strategy)
+        self._preprocess = on_replicas(teacher.inputs, mode._replace(xla=False))
+        # The fingerprint is that of a trace, so only a trace may fill the cache.
+        eager = mode.eager and not self._caching
+        self._compute = on_replicas(self._targets, distribute.Mode(eager, self._xla))
+        self._uncached = on_replicas(self._targets, mode) if mode.eager else self._compute
+        self._guard = SectionGuard(teacher, summarize, cache)
         self._codecs: dict[tuple, RowCodec] = {}
-        self._watches = self._new_watches()
+        self._pays_at_each_step: bool | None = None
+        self._watches: dict[bool, RepeatWatch] = {}  # By whether the data is for training.
+        self._unjudged_steps = 0
+        self._remark = ""
 
     def live(self, x: Tree) -> Tree:
         """The targets for one replica, computed in the caller's own graph."""
@@ -68,38 +76,68 @@ class TargetSource:
                 return self._through_cache(inputs, training, may_have_changed)
             except UnsafeToCache as reason:
                 self._caching = False
-                self._cache.close(f"off, because {reason}")
+                self._guard.abandon()
+                self._report(f"off, because {reason}")
                 if self._cache.folder:
                     warnings.warn(f"`teacher_cache` is {self._cache.status}.", stacklevel=2)
-        return self._compute(inputs)
+        return self._uncached(inputs)
+
+    def note_own_step(self, name: str) -> None:
+        """Makes the status say that a subclass's step of this name goes past the cache."""
+        if self._caching:
+            reason = (
+                f"off in the subclass's `{name}`, which runs the teacher itself (override "
+                "`transform_batch` in its place to change the batch)"
+            )
+            self._cache.status, self._remark = reason, f", but {reason}"
 
     def expect_new_data(self) -> None:
-        for watch in self._watches.values():
-            watch.paused = False
+        self._watches, self._unjudged_steps = {}, 0
+        self._guard.expect_new_data()
 
-    def end_pass(self) -> None:
-        self._verified = False
-        self._cache.flush()
-        for watch in self._watches.values():
-            full = self._cache.full
-            if (unused := watch.end_pass(full)) is not None:
-                self._cache.remove(unused)
-                self._cache.status = "the rows do not fit" if full else "the inputs do not repeat"
-
-    def _new_watches(self) -> dict[bool, RepeatWatch]:
-        return {training: RepeatWatch(bool(self._cache.folder)) for training in (True, False)}
+    def end_pass(self, whole: bool) -> None:
+        """`whole` is false for the single step of `train_on_batch` and its kin."""
+        self._unjudged_steps += 1
+        section = self._guard.end_pass(flush=whole)
+        if section is not None and (whole or self._unjudged_steps >= _STEPS_AS_A_PASS):
+            self._unjudged_steps = 0
+            for watch in self._watches.values():
+                self._judge(watch, section)
 
     def _targets(self, inputs: Tree) -> Tree:
         return self._summarize(self._teacher.answers(inputs))
 
+    def _report(self, status: str) -> None:
+        self._cache.status = status + self._remark
+
+    def _judge(self, watch: RepeatWatch, section: Section) -> None:
+        """Frees the rows of a stream that gains nothing from them."""
+        full = section.full
+        if (unused := watch.end_pass(full)) is None:
+            return
+        if full and len(section) > len(unused) and watch.try_once_more():
+            section.clear()  # Other data has taken the room.
+        else:
+            section.remove(unused)
+            self._report("the rows do not fit" if full else "the inputs do not repeat")
+
     def _through_cache(
-        self, inputs: Sequence[Tree], training: bool, verify: bool
+        self, inputs: Sequence[Tree], training: bool, at_each_step: bool
     ) -> Sequence[Tree]:
         signature, *others = {signature_of(x) for x in inputs}
         if signature is None or others:
             raise UnsafeToCache("the teacher's inputs are not dense tensors with one row each")
-        if verify or not self._verified:
-            self._verify(inputs[0], often=verify)
+        if at_each_step and not self._is_worth_checking_each_step(inputs):
+            self._report(
+                "off while your code runs between steps, because it takes less time to run this "
+                "teacher than to check that it is unchanged"
+            )
+            return self._uncached(inputs)
+        section, is_new = self._guard.section(inputs[0], at_each_step)
+        if is_new or training not in self._watches:
+            self._watches = {} if is_new else self._watches
+            self._watches[training] = RepeatWatch(until_full=bool(self._cache.folder))
+            self._report("on")
 
         computed = None
         if signature not in self._codecs:  # Only an answer shows what the rows look like.
@@ -107,25 +145,53 @@ class TargetSource:
             self._codecs[signature] = RowCodec(signature, computed[0])
         codec, watch = self._codecs[signature], self._watches[training]
         keys = [codec.keys(x) for x in inputs]
-        found = [self._look_up(own, watch) for own in keys]
+        found = [self._look_up(section, own, watch) for own in keys]
         if computed is None and any(map(any, found)):
-            return self._complete(inputs, keys, found, codec, watch)
+            return self._complete(section, inputs, keys, found, codec, watch)
 
         computed = computed or self._compute(inputs)
-        if not (watch.paused or self._cache.full):
+        if not (watch.paused or section.full):
+            self._guard.spot_check(inputs[0], computed[0])
             for own, targets in zip(keys, computed, strict=True):
-                watch.unused_keys += self._cache.put(own, codec.pack(targets))
+                self._store(section, own, codec.pack(targets), watch)
         return computed
 
-    def _look_up(self, keys: Sequence[int], watch: RepeatWatch) -> list[bytes | None]:
-        rows, paused = self._cache.get(keys), watch.paused
-        watch.count(keys, hits=len(rows) - rows.count(None))
+    def _is_worth_checking_each_step(self, inputs: Sequence[Tree]) -> bool:
+        """A large embedding, for one, takes far longer to hash than to look a few rows up in."""
+
+        def seconds(function: Callable[[], object]) -> float:
+            return min(timeit.repeat(function, number=1, repeat=2))  # The first call traces.
+
+        def run_teacher() -> object:
+            return [x.numpy() for x in tree.flatten(self._compute(inputs))]
+
+        if self._pays_at_each_step is None:
+            fingerprint = self._guard.fingerprinter(inputs[0])
+            # At half a pass, the first epoch's checks are paid back in the second.
+            self._pays_at_each_step = fingerprint.nbytes <= _SMALL_TEACHER or (
+                2 * seconds(lambda: fingerprint(often=True)) < seconds(run_teacher)
+            )
+        return self._pays_at_each_step
+
+    def _look_up(
+        self, section: Section, keys: Sequence[int], watch: RepeatWatch
+    ) -> list[bytes | None]:
+        rows, paused = section.get(keys), watch.paused
+        watch.count(keys, hits=self._cache.count(rows))
         if paused and not watch.paused:
-            self._cache.status = "on"
+            self._report("on")
         return rows
+
+    def _store(
+        self, section: Section, keys: Sequence[int], rows: Sequence[bytes], watch: RepeatWatch
+    ) -> None:
+        watch.unused_keys += self._guard.put(keys, rows)
+        if section.full:
+            self._report("full")
 
     def _complete(
         self,
+        section: Section,
         inputs: Sequence[Tree],
         keys: Sequence[list[int]],
         found: Sequence[list],
@@ -139,9 +205,7 @@ class TargetSource:
             for replica, indices in enumerate(missing):
                 packed = codec.pack(computed[replica])[: len(indices)]
                 if not watch.paused:
-                    watch.unused_keys += self._cache.put(
-                        [keys[replica][i] for i in indices], packed
-                    )
+                    self._store(section, [keys[replica][i] for i in indices], packed, watch)
                 for index, row in zip(indices, packed, strict=True):
                     found[replica][index] = row
         return [codec.unpack(own) for own in found]
@@ -152,18 +216,3 @@ class TargetSource:
         if self._xla:
             length = min(1 << (length - 1).bit_length(), size)
         return take_rows(inputs, indices + [0] * (length - len(indices)))
-
-    def _verify(self, inputs: Tree, often: bool) -> None:
-        """Opens the cache for the teacher as it is now."""
-        if self._fingerprinter is None:
-            self._fingerprinter = self._teacher.fingerprinter(self._summarize, inputs)
-        fingerprint = self._fingerprinter(often)
-        if fingerprint != self._cache.fingerprint:
-            wasted = self._cache.hits == self._hits_at_opening
-            self._wasted_fills = self._wasted_fills + 1 if wasted else 0
-            if self._wasted_fills > _WASTED_FILLS:
-                raise UnsafeToCache("the teacher keeps changing")
-            self._cache.open(fingerprint)
-            self._hits_at_opening = self._cache.hits
-            self._watches = self._new_watches()
-        self._verified = True

@@ -7,9 +7,11 @@ from typing import Any
 
 import keras
 
-from keras_kd.teachers.cache.shards import Shards
+from keras_kd.teachers.cache.section import Budget, Section, lock
 
-_OVERHEAD = 160  # Bytes that Python spends on a row besides its content.
+_DEFAULT_BYTES = 2 * 2**30
+_PROCESS_BUDGET = Budget(_DEFAULT_BYTES)
+_SWITCHES = {"auto", "on", "off", "true", "false", "yes", "no", "none", "memory", "disabled"}
 
 
 @keras.saving.register_keras_serializable("keras_kd")
@@ -17,11 +19,13 @@ class TeacherCache:
     """Remembers what the losses need from the teacher for each input row.
 
     It never changes a result: where it could, it starts afresh or steps aside, and says why in
-    `status`. `hits`, `misses`, `hit_rate`, `rows` and `nbytes` show what it does.
+    `status`. `hits`, `misses`, `hit_rate`, `rows` and `nbytes` show what it does. Distillers can
+    share one, even in several threads.
 
     Args:
-        folder: Also keep the rows in this folder, for later runs.
-        max_bytes: The most memory that the rows may take. 0 turns the cache off.
+        folder: Also keep the rows in this local folder, for later runs.
+        max_bytes: The most memory that the rows may take. 0 turns the cache off. All caches with
+            the default of 2 GiB share those, and one that is idle gives way to one in use.
 
     Example:
 
@@ -34,13 +38,21 @@ class TeacherCache:
     ```
     """
 
-    def __init__(self, folder: str | os.PathLike | None = None, max_bytes: int = 2 * 2**30) -> None:
+    def __init__(
+        self, folder: str | os.PathLike | None = None, max_bytes: int = _DEFAULT_BYTES
+    ) -> None:
         if not isinstance(max_bytes, int | float) or not max_bytes >= 0:
             raise ValueError(f"`max_bytes` must be at least 0. Received: max_bytes={max_bytes!r}")
+        if isinstance(folder, str) and (folder.strip().lower() in _SWITCHES or "://" in folder):
+            raise ValueError(
+                '`teacher_cache` must be "auto", False, or a local folder such as "./cache". '
+                f"Received: teacher_cache={folder!r}"
+            )
         self.folder = None if folder is None else Path(folder).expanduser()
-        self.max_bytes = max_bytes
+        self.status = "not used yet" if max_bytes else "turned off"
         self.hits = self.misses = 0
-        self.close("not used yet" if max_bytes else "turned off")
+        self._budget = _PROCESS_BUDGET if max_bytes == _DEFAULT_BYTES else Budget(max_bytes)
+        self._sections: dict[str, Section] = {}
 
     @classmethod
     def from_argument(cls, value: Any) -> "TeacherCache":
@@ -57,12 +69,20 @@ class TeacherCache:
         )
 
     @property
+    def max_bytes(self) -> float:
+        return self._budget.max_bytes
+
+    @property
     def hit_rate(self) -> float:
         return self.hits / max(self.hits + self.misses, 1)
 
     @property
     def rows(self) -> int:
-        return len(self._rows)
+        return sum(map(len, list(self._sections.values())))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(section.nbytes for section in list(self._sections.values()))
 
     def __repr__(self) -> str:
         return (
@@ -75,59 +95,21 @@ class TeacherCache:
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "TeacherCache":
-        return cls(**config)
+        return cls(config["folder"] and Path(config["folder"]), config["max_bytes"])
 
-    def close(self, reason: str) -> None:
-        """Forgets every row."""
-        self.status = reason
-        self.fingerprint: str | None = None
-        self.nbytes = 0
-        self.full = False
-        self._rows: dict[int, bytes] = {}
-        self._shards: Shards | None = None
+    def section(self, fingerprint: str) -> Section:
+        """The rows of the teacher with this fingerprint."""
+        with lock:
+            self._sections = {key: x for key, x in self._sections.items() if len(x) or x.in_use}
+            if fingerprint not in self._sections:
+                self._sections[fingerprint] = Section(fingerprint, self._budget, self.folder)
+            self._sections[fingerprint].begin_pass()
+            return self._sections[fingerprint]
 
-    def open(self, fingerprint: str) -> None:
-        """Starts afresh for the teacher with this fingerprint, with what the folder has of it."""
-        self.close("on")
-        if self.folder:
-            self._shards = Shards(self.folder, fingerprint)
-            for key, row in self._shards.read():
-                if key not in self._rows and not self._add(key, row):
-                    break
-        self.fingerprint = fingerprint
-
-    def get(self, keys: Sequence[int]) -> list[bytes | None]:
-        rows = list(map(self._rows.get, keys))
+    def count(self, rows: Sequence[bytes | None]) -> int:
+        """Counts the results of a look-up. Returns how many were hits."""
         misses = rows.count(None)
-        self.hits += len(keys) - misses
-        self.misses += misses
-        return rows
-
-    def put(self, keys: Sequence[int], rows: Sequence[bytes]) -> list[int]:
-        """Returns the keys of the rows that were new and had room."""
-        added = []
-        for key, row in zip(keys, rows, strict=True):
-            if not self.full and key not in self._rows and self._add(key, row):
-                added.append(key)
-                if self._shards:
-                    self._shards.append(key, row)
-        return added
-
-    def remove(self, keys: Sequence[int]) -> None:
-        for key in self._rows.keys() & keys:
-            self.nbytes -= len(self._rows.pop(key)) + _OVERHEAD
-        self._rows = dict(self._rows)  # A dict keeps its table when entries leave.
-        self.full = False
-
-    def flush(self) -> None:
-        if self._shards:
-            self._shards.flush()
-
-    def _add(self, key: int, row: bytes) -> bool:
-        self.full = self.nbytes + len(row) + _OVERHEAD > self.max_bytes
-        if self.full:
-            self.status = "full"
-        else:
-            self._rows[key] = row
-            self.nbytes += len(row) + _OVERHEAD
-        return not self.full
+        with lock:
+            self.hits += len(rows) - misses
+            self.misses += misses
+        return len(rows) - misses
