@@ -17,6 +17,11 @@ ROOT = Path(__file__).parent.parent
 CLASSES = 5
 
 
+def skip_graph_optimisation():
+    """On these tiny models, it takes most of a test's time. Examples and installs still have it."""
+    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
+
+
 def normal(*shape, seed=0):
     return np.random.default_rng(seed).normal(size=shape).astype("float32")
 

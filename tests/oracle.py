@@ -18,6 +18,15 @@ def soft_target(student, teacher, temperature=4.0):
     return temperature**2 * np.sum(np.exp(log_p) * (log_p - log_q), axis=-1)
 
 
+def top_k(student, teacher, k, temperature=4.0):
+    order = np.argsort(-f64(teacher), axis=-1)
+    p, q = (
+        np.take_along_axis(softmax(f64(x) / temperature, -1), order, -1) for x in (teacher, student)
+    )
+    p, q = (np.concatenate([x[..., :k], x[..., k:].sum(-1, keepdims=True)], -1) for x in (p, q))
+    return temperature**2 * entropy(p, q, axis=-1)
+
+
 def bernoulli_soft_target(student, teacher, temperature=4.0):
     v, z = f64(teacher) / temperature, f64(student) / temperature
     kl = sum(np.exp(log_expit(s * v)) * (log_expit(s * v) - log_expit(s * z)) for s in (1, -1))
@@ -44,7 +53,7 @@ def unit(x, axis):
 
 
 def hint(student, teacher, weights=(), distance="mse"):
-    student, teacher = resized(student, teacher.shape[1:-1]), f64(teacher)
+    student, teacher = at_one_size(student, teacher)
     if len(weights):
         student = student @ weights[0] + weights[1]
     if distance == "cosine":
@@ -63,6 +72,11 @@ def pooled(maps, sizes, reduce=np.max):
     return cells
 
 
+def at_one_size(*maps):
+    sizes = np.min([x.shape[1:-1] for x in maps], axis=0).astype(int)
+    return [pooled(f64(x), sizes, np.mean) for x in maps]
+
+
 def flow(first, second):
     sizes = np.minimum(first.shape[1:-1], second.shape[1:-1]).astype(int)
     first, second = (pooled(x, sizes).reshape(len(x), -1, x.shape[-1]) for x in (first, second))
@@ -79,7 +93,7 @@ def fsp(student, teacher, weights=()):
 
 
 def mmd(student, teacher, kernel="polynomial", degree=2, offset=0.0, sigma=None):
-    student = resized(student, teacher.shape[1:-1])
+    student, teacher = at_one_size(student, teacher)
     values = []
     for maps in zip(student, f64(teacher), strict=True):
         s, t = (unit(x.reshape(-1, x.shape[-1]).T, -1) for x in maps)
@@ -128,8 +142,8 @@ def blend(student, teacher, temperature=4.0, b=2.0):
 
 
 def attention_transfer(student, teacher):
-    s, t = (np.mean(f64(x) ** 2, axis=-1, keepdims=True) for x in (student, teacher))
-    s, t = (unit(x.reshape(len(x), -1), 1) for x in (resized(s, t.shape[1:-1]), t))
+    s, t = (np.mean(f64(x) ** 2, axis=-1, keepdims=True) for x in at_one_size(student, teacher))
+    s, t = (unit(x.reshape(len(x), -1), 1) for x in (s, t))
     return np.mean((s - t) ** 2, axis=1)
 
 
@@ -152,7 +166,7 @@ def similarity_preserving(student, teacher):
 
 
 def channel_wise(student, teacher, weights=(), temperature=4.0):
-    student = resized(student, teacher.shape[1:-1])
+    student, teacher = at_one_size(student, teacher)
     if len(weights):
         student = student @ weights[0] + weights[1]
     s, t = (f64(x).reshape(len(x), -1, x.shape[-1]).swapaxes(1, 2) for x in (student, teacher))
@@ -176,7 +190,8 @@ def review(student, teacher, weights):
             gate = expit(convolved(np.concatenate([x, y], axis=-1), *gates[i]))
             x = x * gate[..., :1] + y * gate[..., 1:]
         fused = x
-        error = convolved(resized(x, teacher[i].shape[1:3]), *projections[i]) - teacher[i]
+        x, target = at_one_size(x, teacher[i])
+        error = convolved(x, *projections[i]) - target
         levels = [error, *(pooled(error, (n, n), np.mean) for n in (4, 2, 1) if n < error.shape[1])]
         errors = [np.mean(level**2, axis=(1, 2, 3)) for level in levels]
         total += np.average(errors, axis=0, weights=0.5 ** np.arange(len(levels)))

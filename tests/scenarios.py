@@ -3,6 +3,7 @@
 import os
 import pickle
 import sys
+import tempfile
 from pathlib import Path
 
 import keras
@@ -20,6 +21,7 @@ from helpers import (
     mixed_losses,
     mlp,
     normal,
+    skip_graph_optimisation,
 )
 from keras import layers
 
@@ -111,7 +113,60 @@ def relations(strategy):
     return results(distiller, X, Y, sample_weight=weights, batch_size=7)
 
 
-SCENARIOS = {x.__name__: x for x in (images, sequences, options, overflow, relations)}
+class OwnLoss(keras.Sequential):
+    def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
+        return 2 * from_logits()(y, y_pred, sample_weight)
+
+
+def own_loss(strategy):
+    """A student's own `compute_loss`, shuffled arrays, and a teacher that is edited."""
+    with strategy.scope():
+        teacher = mlp(1, after=[layers.Rescaling(1.0)])
+        distiller = compiled(teacher, OwnLoss([keras.Input((6,)), mlp(2)]))
+    fit(distiller, X, Y, batch_size=7)
+    teacher.layers[-1].scale = 3.0
+    return results(distiller, X, Y, batch_size=7, shuffle=True)
+
+
+SCENARIOS = {x.__name__: x for x in (images, sequences, options, overflow, relations, own_loss)}
+
+
+def refused_orders(strategy, worker, folder):
+    """For data in several orders, whether the workers refuse it before the first step."""
+
+    def is_refused(*data, **options):
+        try:
+            fit(distiller, *data, **options)
+        except ValueError as error:
+            return (
+                "different orders" in str(error)
+                and distiller.optimizer.iterations.numpy() == before
+            )
+        return False
+
+    with strategy.scope():
+        distiller = compiled(mlp(1), mlp(2))
+    rows, own = tf.data.Dataset.from_tensor_slices(X), np.random.default_rng(worker).permutation(15)
+    unsharded = tf.data.Options()
+    unsharded.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
+    for index in range(2):
+        (folder / f"{index}.txt").write_text("1\n2\n3\n4\n")
+    lines = tf.data.TextLineDataset([folder / f"{index}.txt" for index in range(2)])
+    cases = {
+        "unlike seeds": rows.shuffle(15, seed=worker).batch(6),
+        "unlike arrays": X[own],
+        "one seed, own augmentation": rows.shuffle(15, seed=0).batch(6).map(lambda x: x + worker),
+        "own data": rows.shuffle(15, seed=worker).batch(6).with_options(unsharded),
+        "own files": lines.shuffle(8, seed=worker)
+        .map(lambda x: tf.fill([6], tf.strings.to_number(x)))
+        .batch(4),
+    }
+    refused = set()
+    for name, data in cases.items():
+        before = distiller.optimizer.iterations.numpy()
+        if is_refused(data):
+            refused.add(name)
+    return refused
 
 
 def run(name, strategy):
@@ -120,9 +175,13 @@ def run(name, strategy):
 
 
 if __name__ == "__main__":
+    skip_graph_optimisation()
     strategy = tf.distribute.MultiWorkerMirroredStrategy()
     folder = Path(sys.argv[1], os.environ["WORKER"])
     folder.mkdir()
+    with tempfile.TemporaryDirectory() as scratch:
+        refused = refused_orders(strategy, int(os.environ["WORKER"]), Path(scratch))
+    assert refused == {"unlike seeds", "unlike arrays"}, refused
     (folder / "results").write_bytes(
         pickle.dumps({name: run(name, strategy) for name in SCENARIOS})
     )

@@ -298,7 +298,7 @@ def test_it_is_one_class_that_adds_no_internal_name_to_keras():
     fit(distiller, X), fit(plain, X, normal(20, CLASSES))
     added = {name for name in set(dir(distiller)) - set(dir(plain)) if not name.startswith("_")}
     settings = distiller.get_config().keys() - {"name", "trainable"}
-    assert added == {*settings, "output_names", "save_assets"}
+    assert added == {*settings, "output_names", "save_assets", "transform_batch"}
 
 
 def test_a_subclass_may_name_its_own_methods_freely():

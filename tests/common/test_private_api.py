@@ -88,3 +88,39 @@ def test_labels_are_matched_and_metrics_kept_apart():
     assert compiled.needs_labels
     compiled.forget()
     assert not compiled.needs_labels and compiled.match_labels(y, outputs, None) == []
+
+
+def test_attached_logits_are_seen_by_losses():
+    probabilities = tf.fill((4, 6), 1 / 6)
+    private_api.attach_logits(probabilities, tf.constant(X))
+    assert_close(
+        keras.losses.SparseCategoricalCrossentropy()(Y, probabilities), from_logits()(Y, X)
+    )
+
+
+def test_the_result_inside_a_called_function():
+    inner = tf.function(tf.sigmoid)
+    (result,) = tf.function(lambda x: inner(x)).get_concrete_function(X).outputs
+    inside = private_api.result_inside(result.op.inputs[0])
+    assert inside.op.inputs[0].op.type == "Sigmoid"
+
+
+def test_the_default_strategy_and_the_global_seed():
+    assert private_api.default_strategy() is tf.distribute.get_strategy()
+    keras.utils.set_random_seed(7)
+    assert private_api.global_seed() == 7
+
+
+def test_a_callback_asks_the_judge():
+    model, stopping = Hooked(), keras.callbacks.EarlyStopping("loss", patience=2)
+    model.compile("sgd", {"a": from_logits()})
+    with private_api.judging(stopping, lambda test, new, old: old is None):
+        assert len(model.fit(X, {"a": Y, "b": X}, epochs=5, callbacks=[stopping]).epoch) == 3
+    assert len(model.fit(X, {"a": Y, "b": X}, epochs=5, callbacks=[stopping]).epoch) == 5
+
+
+def test_the_stages_of_a_data_set():
+    stages = list(private_api.stages(tf.data.Dataset.range(4).shuffle(4, 3).map(tf.square)))
+    assert list(map(private_api.shuffle_seeds, stages)) == [None, (0, 3), None]
+    (graph,) = private_api.mapped_graphs(stages[0])
+    assert "Square" in [op.type for op in graph.get_operations()]

@@ -41,6 +41,17 @@ def test_arrays_are_sliced_with_the_autotuner(monkeypatch):
     assert [{tuned for _, tuned in found} for found in (theirs, ours)] == [{None}, {False}]
 
 
+def test_arrays_get_one_order_in_all_epochs():
+    model = mlp(1)
+    model.compile(keras.optimizers.SGD(0.0), "mse")
+    losses = []
+    record = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda _, logs: losses.append(logs["loss"])
+    )
+    fit(model, X, normal(8, CLASSES), batch_size=1, epochs=2, shuffle=True, callbacks=[record])
+    assert losses[:8] == losses[8:]
+
+
 def test_compiling_without_a_loss_keeps_the_last_one():
     model = plain(mlp(1))
     model.compile("sgd")

@@ -47,8 +47,7 @@ def fsp_case(student, teacher):
 
 
 def top_two(student, teacher):
-    kept = teacher >= np.sort(teacher, axis=-1)[..., -2:-1]
-    return oracle.soft_target(student, np.where(kept, teacher, -1e9))
+    return oracle.top_k(student, teacher, 2)
 
 
 # name: (the loss, its formula, the student's shape, the teacher's shape), without the batch

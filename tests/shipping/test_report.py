@@ -93,7 +93,7 @@ def test_classification_from_every_source(source):
 
 
 def test_sizes_and_speeds():
-    figures = compare(mlp(1, 2000), mlp(2), X).to_dict()
+    figures = compare(mlp(1, 2000), mlp(2), X, task="softmax").to_dict()
     assert [(x["parameters"], x["size_bytes"]) for x in figures.values()] == [
         (24005, 96020),
         (101, 404),
@@ -203,7 +203,7 @@ def test_the_summary_before_and_after_training():
         (lambda: kd.compare([mlp(1)], X), "`models` must map names"),
         (lambda: compare(mlp(1), mlp(2, classes=3), X), r"'student': \(None, 3\)"),
         (lambda: compare(mlp(1), mlp(2), X, Y[:9]), "same length"),
-        (lambda: compare(mlp(1), mlp(2), X, Y + 1), "may go up to 4. Received: 5"),
+        (lambda: compare(mlp(1), mlp(2), X, Y + 1), "may go up to 4.*Received: 5"),
         (lambda: compare(mlp(1), mlp(2), X, X), "does not fit"),
         (lambda: compare(mlp(1), mlp(2), X[:0]), "no examples"),
         (lambda: compare(mlp(1), mlp(2), X, class_names="ab"), "must name 5 classes"),

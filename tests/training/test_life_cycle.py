@@ -175,6 +175,20 @@ def test_the_student_checkpoint_keeps_the_best_or_the_latest(tmp_path, save_best
     assert_close(saved.get_weights(), students[len(validation) // 2 if save_best_only else -1], 0)
 
 
+@pytest.mark.parametrize("suffix", [".keras", ".weights.h5"])
+def test_saving_keeps_permissions_and_follows_a_link(tmp_path, suffix):
+    (tmp_path / "elsewhere").mkdir()
+    file, link = tmp_path / f"elsewhere/file{suffix}", tmp_path / f"link{suffix}"
+    file.touch(0o600)
+    link.symlink_to(file)
+    distiller = compiled(mlp(1), mlp(2))
+    (distiller.save if suffix == ".keras" else distiller.save_weights)(link)
+    assert link.is_symlink() and file.stat().st_mode & 0o777 == 0o600
+    (other := compiled(mlp(3), mlp(4))).load_weights(file)
+    assert_close(other.student.get_weights(), mlp(2).get_weights(), 0)
+    assert {x.name for x in tmp_path.rglob("*")} == {"elsewhere", file.name, link.name}
+
+
 KILLED_WHILE_WRITING = """
 import os, signal, sys
 from helpers import *

@@ -163,7 +163,8 @@ def test_a_teacher_that_averages_the_student_inside_the_step():
 
     # Only validation uses it: each pass starts afresh, and finds the rows of its second batch.
     cache = same_with_and_without(run)
-    assert (cache.status, cache.hits, cache.misses) == ("on", 16, 64)
+    assert cache.status.startswith("on, but off in the subclass's `train_step`")
+    assert (cache.hits, cache.misses) == (16, 64)
 
 
 @pytest.mark.parametrize("change", ["weights", "losses", "preprocessing"])
