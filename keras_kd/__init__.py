@@ -5,6 +5,8 @@ from keras_kd.distiller import Distiller
 from keras_kd.probing.taps import list_taps
 from keras_kd.shipping.measure import compare
 from keras_kd.shipping.plots import plot_history
+from keras_kd.students.inheriting import inherit
+from keras_kd.students.shrinking import shrink
 from keras_kd.teachers.cache.store import TeacherCache
 from keras_kd.teachers.ensemble import Ensemble
 
@@ -14,8 +16,10 @@ __all__ = [
     "TeacherCache",
     "callbacks",
     "compare",
+    "inherit",
     "list_taps",
     "losses",
     "plot_history",
+    "shrink",
     "specialists",
 ]

@@ -328,6 +328,8 @@ class Distiller(keras.Model):
         model = served_model(self._setup(), input_signature)
         with distribute.destination(filepath, self.distribute_strategy, atomic=False) as path:
             model.export(path, format, verbose, input_signature, **kwargs)
+            if format == "onnx":
+                repairs.embed_onnx_constants(model, path)
         distribute.wait_for_workers(self.distribute_strategy)
 
     def save(

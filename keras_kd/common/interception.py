@@ -41,7 +41,7 @@ def all_layers(model: keras.Layer) -> list[keras.Layer]:
     return list(dict.fromkeys(layer for _, layer in walk(model)))
 
 
-def class_of(layer: keras.Layer) -> type:
+def class_of(layer: keras.Layer) -> Any:
     """The layer's own class, even while some thread intercepts it."""
     kind = type(layer)
     return kind.__bases__[-1] if _Intercepted in kind.__bases__ else kind

@@ -1,7 +1,10 @@
 """Every private name of Keras and TensorFlow that the package uses. A test pins each one."""
 
+import collections
 import contextlib
 import functools
+import itertools
+import operator
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -9,12 +12,20 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 import tensorflow as tf
+from keras.src.applications import convnext, inception_resnet_v2
 from keras.src.utils.rng_utils import get_random_seed
 from tensorflow.python.distribute import distribute_lib
 from tensorflow.python.eager import context
 from tensorflow.python.framework.function_def_to_graph import function_def_to_graph
 
 from keras_kd.common.types import Tensor, Trace, Tree
+
+# The layers that `keras.applications` defines for itself.
+APPLICATION_LAYERS = (
+    convnext.LayerScale,
+    convnext.StochasticDepth,
+    inception_resnet_v2.CustomScaleLayer,
+)
 
 
 def sublayers(layer: keras.Layer) -> list[keras.Layer]:
@@ -27,6 +38,56 @@ def sublayers(layer: keras.Layer) -> list[keras.Layer]:
 def tracked_layers(layer: keras.Layer) -> list[keras.Layer]:
     """The layer and all that is saved with it, of which a Functional model lists only its graph."""
     return layer._flatten_layers()
+
+
+def attention_projections(layer: keras.Layer) -> list[keras.Layer]:
+    """The layers that make an attention layer's queries, keys, values and output."""
+    return [getattr(layer, f"_{name}_dense") for name in ("query", "key", "value", "output")]
+
+
+def lambda_arguments(layer: keras.layers.Lambda) -> tuple:
+    return layer.function, layer._output_shape, layer.mask, layer.arguments
+
+
+def run_graph(
+    model: keras.Function,
+    inputs: Tree,
+    operation_fn: Callable = lambda operation: operation,
+    call_fn: Callable | None = None,
+) -> Tree:
+    """Runs a Functional model's nodes as Keras does, but frees each tensor after its last use."""
+    by_depth = model._nodes_by_depth
+    nodes = [
+        x for depth in sorted(by_depth, reverse=True) for x in by_depth[depth] if not x.is_input
+    ]
+    uses = collections.Counter(
+        map(id, [*model.outputs, *(x for n in nodes for x in n.input_tensors)])
+    )
+    known = dict(zip(map(id, model.inputs), keras.tree.flatten(inputs), strict=True))
+    for node in nodes:
+        args, kwargs = node.arguments.fill_in(known)
+        outputs = (call_fn or operator.call)(operation_fn(node.operation), *args, **kwargs)
+        flat = keras.tree.flatten(outputs)
+        known.update(zip(map(id, node.outputs), itertools.cycle(flat)))
+        for key in map(id, node.input_tensors):
+            uses[key] -= 1
+            if not uses[key]:
+                del known[key]
+    return keras.tree.pack_sequence_as(model._outputs_struct, [known[id(x)] for x in model.outputs])
+
+
+@contextlib.contextmanager
+def freeing_tensors(layers: Sequence[keras.Layer]) -> Iterator[None]:
+    """Makes the models among `layers` use `run_graph`. Eagerly, Keras keeps every activation."""
+    inner = (getattr(x, "_functional", x) if isinstance(x, keras.Sequential) else x for x in layers)
+    models = [model for model in inner if isinstance(model, keras.Function)]
+    for model in models:
+        vars(model)["_run_through_graph"] = functools.partial(run_graph, model)
+    try:
+        yield
+    finally:
+        for model in models:
+            vars(model).pop("_run_through_graph", None)
 
 
 def mask_of(tensor: Tensor) -> Tensor | None:

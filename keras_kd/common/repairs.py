@@ -62,3 +62,21 @@ def slice_arrays_untuned(data: EpochData) -> None:
         options = tf.data.Options()
         options.autotune.enabled = False
         data.dataset = data.dataset.with_options(options)
+
+
+def embed_onnx_constants(model: keras.Model, path: str) -> None:
+    """tf2onnx turns the tensors that a layer such as `Normalization` holds into inputs."""
+    import onnx
+
+    file = onnx.load(path)
+    if not (declared := tree.flatten(getattr(model, "inputs", None) or [])):
+        return
+    if spare := file.graph.input[len(declared) :]:
+        inputs = declared[0] if isinstance(model, keras.Sequential) else model.input
+        specs = tree.map_structure(lambda x: tf.TensorSpec(x.shape, x.dtype), inputs)
+        captures = tf.function(model, autograph=False).get_concrete_function(specs).captured_inputs
+        values = [x.numpy() for x in captures if x.dtype != tf.resource]
+        for entry, value in zip(spare, values, strict=True):
+            file.graph.initializer.append(onnx.numpy_helper.from_array(value, entry.name))
+        del file.graph.input[len(declared) :]
+        onnx.save(file, path)

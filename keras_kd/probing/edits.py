@@ -11,8 +11,8 @@ import keras
 
 from keras_kd.common.interception import all_layers, class_of
 
-_STOCK_LAYERS = {x for x in vars(keras.layers).values() if isinstance(x, type)}
-_STOCK_LAYERS = _STOCK_LAYERS - {keras.layers.Lambda} | {keras.Sequential}
+STOCK_LAYERS = {x for x in vars(keras.layers).values() if isinstance(x, type)}
+STOCK_LAYERS = STOCK_LAYERS - {keras.layers.Lambda} | {keras.Sequential}
 _STOCK_ACTIVATIONS = [None, *filter(callable, vars(keras.activations).values())]
 
 
@@ -42,5 +42,5 @@ def has_custom_code(part: Callable) -> bool:
 
 
 def _is_stock(layer: keras.Layer) -> bool:
-    known = class_of(layer) in _STOCK_LAYERS or isinstance(layer, keras.Function)
+    known = class_of(layer) in STOCK_LAYERS or isinstance(layer, keras.Function)
     return known and getattr(layer, "activation", None) in _STOCK_ACTIVATIONS

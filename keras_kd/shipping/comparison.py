@@ -4,8 +4,8 @@ import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from keras_kd.common.tables import Table
 from keras_kd.shipping import plots
-from keras_kd.shipping.tables import Table
 
 _WORST = 5
 

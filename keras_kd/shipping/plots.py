@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_kd.shipping.tables import printable
+from keras_kd.common.tables import printable
 
 _CLASSES_SHOWN = 10
 _LONGEST_LABEL = 40

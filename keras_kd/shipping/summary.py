@@ -7,12 +7,12 @@ from keras import tree
 from keras_kd.common.batches import as_tensors
 from keras_kd.common.schedules import Schedulable, is_schedule
 from keras_kd.common.specs import any_batch_like
+from keras_kd.common.tables import Table
 from keras_kd.common.types import Tree
 from keras_kd.losses.default import Default, RawOutputs
 from keras_kd.objective.auto_weights import is_auto
 from keras_kd.objective.terms import Term
 from keras_kd.probing import taps
-from keras_kd.shipping.tables import Table
 from keras_kd.training.plan import TrainingPlan
 from keras_kd.training.setup import Setup
 

@@ -1,5 +1,7 @@
 """Pins each private name in `keras_kd.common.private_api`."""
 
+import weakref
+
 import keras
 import numpy as np
 import tensorflow as tf
@@ -124,3 +126,26 @@ def test_the_stages_of_a_data_set():
     assert list(map(private_api.shuffle_seeds, stages)) == [None, (0, 3), None]
     (graph,) = private_api.mapped_graphs(stages[0])
     assert "Square" in [op.type for op in graph.get_operations()]
+
+
+def test_a_graph_runs_as_in_keras_without_keeping_its_tensors():
+    def note(x):
+        made.append(weakref.ref(x))
+        alive.append(sum(ref() is not None for ref in made))
+        return x + 1
+
+    made, alive = [], []
+    model = keras.Sequential([keras.Input((6,)), *(layers.Lambda(note, (6,)) for _ in range(9))])
+    with private_api.freeing_tensors([model]):
+        assert_close(model(X), X + 9)
+    assert max(alive) <= 3
+    model(X)
+    assert max(alive) >= 9
+
+
+def test_the_parts_of_attention_and_lambda_layers():
+    for layer in layers.MultiHeadAttention(2, 3), layers.GroupQueryAttention(3, 2, 1):
+        layer(X[None], X[None])
+        names = [x.name for x in private_api.attention_projections(layer)]
+        assert names == ["query", "key", "value", "attention_output"]
+    assert private_api.lambda_arguments(layers.Lambda(abs, (6,))) == (abs, (6,), None, {})

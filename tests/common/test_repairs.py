@@ -2,6 +2,7 @@
 
 import keras
 import numpy as np
+import onnx
 import pytest
 import tensorflow as tf
 from helpers import CLASSES, assert_close, chain, compiled, fit, mirrored, mlp, normal
@@ -50,6 +51,13 @@ def test_arrays_get_one_order_in_all_epochs():
     )
     fit(model, X, normal(8, CLASSES), batch_size=1, epochs=2, shuffle=True, callbacks=[record])
     assert losses[:8] == losses[8:]
+
+
+def test_onnx_export_makes_inputs_of_a_layers_constants(tmp_path):
+    model = chain((6,), layers.Normalization(mean=X[0], variance=X[1] ** 2))
+    model(X)
+    model.export(tmp_path / "model.onnx", "onnx", verbose=False)
+    assert len(onnx.load(tmp_path / "model.onnx").graph.input) > 1
 
 
 def test_compiling_without_a_loss_keeps_the_last_one():

@@ -219,3 +219,11 @@ def test_a_teacher_with_more_outputs_than_the_student():
         fit(compiled(teacher, student, **both), X)
     logs = logs_of(compiled(teacher, student, kd.losses.SoftTarget(output=(0, None)), **both), X)
     assert_close(logs["loss"], oracle.soft_target(student(X), teacher([X, X])[0]).mean())
+
+
+def test_a_preprocessor_that_an_ordinary_model_calls_itself_runs_once():
+    rescale = layers.Rescaling(3.0)
+    teacher = keras.Sequential([keras.Input((6,)), rescale, mlp(1)])
+    teacher.preprocessor = rescale
+    expected = oracle.soft_target(mlp(2)(X), mlp(1)(3 * X)).mean()
+    assert_close(logs_of(compiled(teacher, mlp(2)), X)["loss"], expected)

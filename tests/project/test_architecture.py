@@ -12,7 +12,7 @@ MODULES = sorted(PACKAGE.rglob("*.py"))
 LEVELS = [
     ["__init__"],
     ["distiller", "callbacks"],
-    ["specialists", "shipping"],
+    ["students", "specialists", "shipping"],
     ["training"],
     ["objective"],
     ["teachers"],

@@ -56,7 +56,7 @@ class SectionGuard:
         """Tests on ever fewer of the batches to be stored that their rows do not interact."""
         if self._fingerprinter and signature_of(inputs) == self._traced_signature:
             self._stored_batches += 1
-            if self._stored_batches.bit_count() == 1:
+            if self._stored_batches.bit_count() == 1 and not self._teacher.is_stale(thorough=False):
                 self._fingerprinter.check_rows(inputs, targets)
 
     def put(self, keys: Sequence[int], rows: Sequence[bytes]) -> list[int]:

@@ -1,0 +1,42 @@
+"""Pretrained teachers from Hugging Face and their data. It needs the `hub` extra."""
+
+import os
+
+import huggingface_hub
+import keras
+import keras_hub
+import numpy as np
+import safetensors.numpy
+
+SST2_TOKENS = 40
+_SST2_MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+
+
+def distilbert() -> keras.Model:
+    """The SST-2 classifier, with its preprocessor."""
+    model = keras_hub.models.TextClassifier.from_preset(f"hf://{_SST2_MODEL}", num_classes=2)
+    model.preprocessor.sequence_length = SST2_TOKENS
+    # KerasHub leaves the head random.
+    stored = safetensors.numpy.load_file(
+        huggingface_hub.hf_hub_download(_SST2_MODEL, "model.safetensors")
+    )
+    for layer, name in (model.pooled_dense, "pre_classifier"), (model.output_dense, "classifier"):
+        layer.set_weights([stored[f"{name}.weight"].T, stored[f"{name}.bias"]])
+    return model
+
+
+def resnet(depth: int) -> keras.Model:
+    return keras_hub.models.ImageClassifier.from_preset(f"hf://timm/resnet{depth}.a1_in1k")
+
+
+def distilgpt2() -> keras.Model:
+    return keras_hub.models.CausalLM.from_preset("hf://distilbert/distilgpt2")
+
+
+def columns(name: str, split: str, data_dir: str | None) -> dict[str, np.ndarray]:
+    """A whole split of a TFDS data set that has been prepared."""
+    os.environ.setdefault("NO_GCE_CHECK", "true")
+    import tensorflow_datasets as tfds
+
+    options = {"data_dir": data_dir, "download": data_dir is None, "batch_size": -1}
+    return tfds.as_numpy(tfds.load(name, split=split, **options))

@@ -1,0 +1,1 @@
+"""Cut a student from its teacher."""
