@@ -43,8 +43,8 @@ def on_global_batch(function: Callable[..., Tensor], *arguments: Tree) -> Tensor
 
 
 def as_only_replica() -> contextlib.AbstractContextManager:
-    """Inside, Keras's losses are not divided by the number of replicas, as a plain mean is not."""
-    if tf.distribute.get_replica_context().num_replicas_in_sync == 1:
+    """Inside, code runs as on one device: a loss is a plain mean, and a weight its first copy."""
+    if not tf.distribute.has_strategy():
         return contextlib.nullcontext()
     return tf.distribute.ReplicaContext(default_strategy(), replica_id_in_sync_group=0)
 

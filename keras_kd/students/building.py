@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
-from keras import tree
+from keras import layers, tree
 
-from keras_kd.common.interception import all_layers, class_of
+from keras_kd.common.interception import all_layers, class_of, intercept, walk
 from keras_kd.common.private_api import lambda_arguments, run_graph
 from keras_kd.common.types import Tree
 from keras_kd.students import hub
@@ -16,13 +16,41 @@ from keras_kd.students.budget import Cut
 from keras_kd.students.configs import unfrozen
 from keras_kd.students.dials import has_readable_graph
 from keras_kd.students.graph import ChannelGraph
+from keras_kd.teachers.trials import answers_match
 
 _DROPPED = object()  # Stands for a tensor of a branch that is left out.
+_WITH_VOCABULARY = layers.IntegerLookup, layers.StringLookup, layers.TextVectorization
 
 
 def build_student(graph: ChannelGraph, cut: Cut) -> keras.Model:
     """A model of the same kind, with the same names. All of it is trainable."""
     return _Builder(graph, cut).copy_of(graph.model, None)
+
+
+def check_copies(graph: ChannelGraph, student: keras.Model, row: Tree) -> None:
+    """Raises if a layer that was left whole holds state that its config and weights do not."""
+    by_path = dict(walk(student))
+    copies = {
+        x: by_path[path] for path, x in walk(graph.model) if x in graph.closed and path in by_path
+    }
+    unlike = []
+
+    def compare(layer: keras.Layer, call: Callable, *args: Any, **kwargs: Any) -> Tree:
+        result, again, copied = (run(*args, **kwargs) for run in (call, call, copies[layer]))
+        if answers_match(result, again, 1e-4) and not answers_match(result, copied, 1e-4):
+            unlike.append(layer.name)
+        return result
+
+    outermost = copies.keys() - {inner for layer in copies for inner in all_layers(layer)}
+    if outermost:
+        with keras.StatelessScope(), intercept(outermost, compare):
+            graph.model(row, training=False)
+    if unlike:
+        raise ValueError(
+            f"The teacher's layer '{unlike[0]}' gives other results when it is built again from "
+            "its `get_config` and its weights. Keep all of its state in those, or build a smaller "
+            "model yourself and fill it with `kd.inherit`."
+        )
 
 
 class _Builder:
@@ -54,11 +82,9 @@ class _Builder:
             if any(outputs is x for x in inputs):  # It was one block, which is gone.
                 outputs = keras.layers.Identity()(outputs)
             return keras.Model(tree.pack_sequence_as(model.input, inputs), outputs, name=model.name)
-        x, layers = inputs[0], []
-        for layer in model.layers:
-            x = self._apply(layer, x)
-            layers += [self._copies[layer]] if layer in self._copies else []
-        return keras.Sequential([inputs[0], *layers], name=model.name)
+        functools.reduce(lambda x, layer: self._apply(layer, x), model.layers, inputs[0])
+        copies = [self._copies[layer] for layer in model.layers if layer in self._copies]
+        return keras.Sequential([inputs[0], *copies], name=model.name)
 
     def _apply(self, operation: Callable, *args: Any, **kwargs: Any) -> Tree:
         """One node of a graph. The sum at the end of a dropped branch passes on what is left."""
@@ -91,12 +117,7 @@ class _Builder:
         with keras.saving.custom_object_scope(kinds):
             copy = class_of(layer).from_config(unfrozen(config))
         for new, old in zip([copy, *all_layers(copy)], [layer, *all_layers(layer)], strict=False):
-            if isinstance(
-                new,
-                keras.layers.StringLookup
-                | keras.layers.IntegerLookup
-                | keras.layers.TextVectorization,
-            ):
+            if isinstance(new, _WITH_VOCABULARY):
                 _copy_vocabulary(new, old)
         return copy
 

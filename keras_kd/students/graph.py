@@ -1,6 +1,7 @@
 """One traced pass of a model, as steps with their channels and their multiply-adds."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -11,9 +12,10 @@ import numpy as np
 import tensorflow as tf
 from keras import tree
 
+from keras_kd import distribute
 from keras_kd.common.interception import all_layers
 from keras_kd.common.private_api import sublayers
-from keras_kd.common.specs import spec_of
+from keras_kd.common.specs import any_batch_like
 from keras_kd.common.types import Tensor, Tree
 from keras_kd.probing import taps
 from keras_kd.students.channels import Axes, Axis, Groups, Ties
@@ -23,6 +25,7 @@ from keras_kd.students.operations import (
     SHAPE_ONLY,
     SOURCES,
     TOLD_SIZES,
+    DependsOnData,
     blank,
     multiply_adds,
 )
@@ -67,17 +70,19 @@ class ChannelGraph:
         row: Tree,
         is_closed: Callable[[LayerCall], bool] | None = None,
     ) -> None:
-        taps.build(model, spec_of(row))
+        taps.build(model, any_batch_like(row))
         self.model, self.rules = model, {x: r for x in all_layers(model) if (r := rule_for(x))}
-        leaves = {layer for layer, rule in self.rules.items() if rule.whole}
-        self._trace, self.calls = trace_calls(model, row, leaves)
         self.steps: list[Step] = []
         self.work: list[Work] = []
         self.left_whole: dict[keras.Layer, None] = {}  # Unknown layers that hold channels back.
+        self.closed: set[keras.Layer] = set()  # Those that `is_closed` names, and all inside.
         self._is_closed, self._ties = is_closed, Ties()
         self._axes: dict[int, Axes] = {}  # By the tensor's `id`, as is the next.
         self._makers: dict[int, Step] = {}
-        self._follow()
+        leaves = {layer for layer, rule in self.rules.items() if rule.whole}
+        with distribute.as_only_replica():
+            self._trace, self.calls = trace_calls(model, row, leaves)
+            self._follow()
         self.groups: Groups = self._ties.groups()
 
     @property
@@ -93,11 +98,8 @@ class ChannelGraph:
         """In the order in which they run. For an embedding that is a head too, the head's."""
         first: dict[keras.Layer, LayerCall] = {}
         for call in self.calls:
-            if not (
-                is_lookup(call.layer, call.options)
-                and self._is_whole(call)
-                and self.rules[call.layer].readers
-            ):
+            has_kernel = self._is_whole(call) and self.rules[call.layer].readers
+            if not (has_kernel and is_lookup(call.layer, call.options)):
                 first.setdefault(call.layer, call)
         return first
 
@@ -120,11 +122,7 @@ class ChannelGraph:
         return self._axes.get(id(tensor)) or blank(tensor)
 
     def weight_axes(self, weight: keras.Variable) -> Axes:
-        return (
-            self._ties.weights[id(weight)][1]
-            if id(weight) in self._ties.weights
-            else (None,) * weight.ndim
-        )
+        return self._ties.weights.get(id(weight), (weight, (None,) * weight.ndim))[1]
 
     def maker(self, tensor: Tensor) -> Step | None:
         return self._makers.get(id(tensor))
@@ -147,11 +145,8 @@ class ChannelGraph:
         stack: list[LayerCall] = []
         waiting, index = collections.deque(self.calls), self.calls[0].start
         while waiting or stack:
-            if (
-                waiting
-                and waiting[0].start <= index
-                and waiting[0].parent is next(iter(stack[-1:]), None)
-            ):
+            inside = stack[-1] if stack else None
+            if waiting and waiting[0].start <= index and waiting[0].parent is inside:
                 stack.append(call := waiting.popleft())
                 if self._is_whole(call):
                     self._follow_layer(call)
@@ -174,13 +169,13 @@ class ChannelGraph:
         }
 
     def _connect(self, rule: Rule, call: LayerCall) -> list[Axes]:
-        def count(amount: int, axes: Sequence[Axis]) -> None:
+        def spend(amount: int, axes: Sequence[Axis]) -> None:
             self.work.append(Work(len(self.steps), amount, axes))
 
         x, *others = call.inputs or [tf.zeros(())]
         states = [self.axes(other) for other in others if other.dtype.is_floating]
         return rule.connect(
-            Call(x, self.axes(x), states, call.outputs, call.options, self._ties, count)
+            Call(x, self.axes(x), states, call.outputs, call.options, self._ties, spend)
         )
 
     def _follow_layer(self, call: LayerCall) -> None:
@@ -212,10 +207,8 @@ class ChannelGraph:
         if op.type == "ReadVariableOp":
             return inputs
         if static and op.type in OPERATION_RULES and not told:
-            try:
+            with contextlib.suppress(DependsOnData):
                 return OPERATION_RULES[op.type](self._ties, op, inputs)
-            except LookupError:
-                pass
         self._leave_whole(call.layer, [axis for axes in inputs for axis in axes])
         return list(map(blank, op.outputs))
 
@@ -223,6 +216,7 @@ class ChannelGraph:
         if (rule := self.rules.get(call.layer)) and not rule.whole:
             self._connect(rule, call)
         elif not rule and self._is_closed and self._is_closed(call):
+            self.closed |= {call.layer, *all_layers(call.layer)}
             for weight in call.layer.weights:
                 self._ties.pin(*self._ties.of(weight))
             kernels = [self._ties.of(weight) for weight in call.layer.weights if weight.ndim > 1]

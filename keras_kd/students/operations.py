@@ -33,6 +33,10 @@ SOURCES = ("BroadcastTo", "Const", "Fill", "Tile")  # They can make an axis of a
 TOLD_SIZES = ("BroadcastTo", "Const", "EnsureShape", "Reshape", "Slice")
 
 
+class DependsOnData(Exception):
+    """An argument that says where the channels go is no constant."""
+
+
 def blank(tensor: Tensor) -> Axes:
     return (None,) * (tensor.shape.rank or 0)
 
@@ -246,7 +250,7 @@ def _spelt_out(equation: str, ranks: Sequence[int]) -> list[str]:
 
 def _constant(op: tf.Operation, index: int) -> np.ndarray:
     if (value := tf.get_static_value(op.inputs[index])) is None:
-        raise LookupError(f"An argument of {op.type} depends on the data.")
+        raise DependsOnData
     return np.ravel(value)
 
 

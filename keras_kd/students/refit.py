@@ -28,7 +28,8 @@ def refitted_layers(transfer: Transfer) -> list[keras.Layer]:
     """The student's, in the order in which they run."""
     readers = set(reading_layers(transfer.student))
     known = (x for x in transfer.student.first_calls if x in readers or _is_plain_norm(x))
-    return [x for x in known if transfer.pairs.get(x) in transfer.teacher.rules]
+    open_to_change = transfer.teacher.rules.keys() - transfer.teacher.closed
+    return [x for x in known if transfer.pairs.get(x) in open_to_change]
 
 
 def refit(transfer: Transfer, inputs: Tree, advance: Callable[[], None]) -> None:
@@ -46,12 +47,11 @@ def refit(transfer: Transfer, inputs: Tree, advance: Callable[[], None]) -> None
                 reached = next(teachers)
                 ahead[reached.layer] = reached
             site = _Site(transfer, visit, ahead.pop(transfer.pairs[visit.layer]))
-            if site.is_exact:
-                pass
-            elif _is_plain_norm(visit.layer):
-                site.refit_norm(heads.get(visit.layer))
-            else:
-                site.refit_kernels(norms.get(visit.layer))
+            if not site.is_exact:
+                if _is_plain_norm(visit.layer):
+                    site.refit_norm(heads.get(visit.layer))
+                else:
+                    site.refit_kernels(norms.get(visit.layer))
             advance()
 
 
@@ -64,6 +64,7 @@ class _Site:
 
     @property
     def is_exact(self) -> bool:
+        """Whether nothing that the layer reads or adds to has been cut."""
         student, teacher = self._student, self._teacher
         recurrent = (
             isinstance(student.layer, layers.RNN) and student.layer.units != teacher.layer.units

@@ -1,7 +1,10 @@
 """How much a model's outputs feel an error in each output channel of each kernel."""
 
 import collections
-from collections.abc import Callable, Collection
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 import keras
@@ -49,16 +52,20 @@ def sensitivities(
 def _gradients(
     graph: ChannelGraph, inputs: Tree, layers: Collection[keras.Layer], rng: np.random.Generator
 ) -> dict[keras.Layer, np.ndarray]:
-    """At each layer's output, as (rows, positions, channels)."""
+    """At each kernel's output, as (rows, positions, channels)."""
     outputs: dict[keras.Layer, Tensor] = {}
     padding = Padding(graph.model, inputs)
 
+    def keep(layer: keras.Layer, x: Tensor) -> Tensor:
+        tape.watch(outputs.setdefault(layer, x))
+        return x
+
     def watch(layer: keras.Layer, call: Callable, *args: Any, **kwargs: Any) -> Tree:
         padding.of(first_tensor((args, kwargs)))
-        result = call(*args, **kwargs)
+        with _before_activation(layer, functools.partial(keep, layer)):
+            result = call(*args, **kwargs)
         if not is_lookup(layer, kwargs):
-            tape.watch(outputs.setdefault(layer, _logits(first_tensor(result))))
-            tape.watch(first_tensor(result))
+            keep(layer, first_tensor(result))
         return result
 
     tape = tf.GradientTape(watch_accessed_variables=False)
@@ -80,6 +87,22 @@ def _gradients(
         for layer, gradient in zip(outputs, gradients, strict=True)
         if gradient is not None
     }
+
+
+@contextlib.contextmanager
+def _before_activation(layer: keras.Layer, see: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """Shows what the kernel made. After a ReLU or a GELU, most of an error in that is gone."""
+    attributes, thread = vars(layer), threading.get_ident()
+    if (activation := attributes.get("activation")) is None:
+        yield
+        return
+    attributes["activation"] = lambda x: activation(
+        see(x) if threading.get_ident() == thread else x
+    )
+    try:
+        yield
+    finally:
+        attributes["activation"] = activation
 
 
 def _logits(x: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from keras_kd.common.types import Tree
 from keras_kd.students import hub
 from keras_kd.students.blocks import count_blocks, layers_in_order
 from keras_kd.students.budget import Cut
-from keras_kd.students.building import build_student
+from keras_kd.students.building import build_student, check_copies
 from keras_kd.students.dials import find_dials, has_readable_graph, is_closed
 from keras_kd.students.graph import ChannelGraph
 from keras_kd.students.report import describe_cut, left_whole
@@ -65,6 +65,7 @@ def shrink(
     cut = choose_cut(study, cost, width, depth)
     student, pairs = build(study, cut)
     study.fill(student, pairs)
+    check_copies(study.graph, student.model, study.row)
     if verbose:
         print(describe_cut(study.graph, student, pairs))
     return student.model

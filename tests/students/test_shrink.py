@@ -1,5 +1,7 @@
 """`shrink` gives back the network that a teacher was blown up from, and keeps its promises."""
 
+import contextlib
+
 import keras
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from helpers import (
     compiled,
     finish,
     fit,
+    mirrored,
     mlp,
     normal,
     seeded,
@@ -204,6 +207,41 @@ def test_an_unknown_layer_is_left_whole_and_named(unknown, capsys):
     with pytest.raises(ValueError, match=rf"at least {least:.3f} .*odd.*cost=0.1"):
         shrink(teacher, ROWS, 0.1)
     assert shrink(teacher, ROWS, round(least, 3)).layers[2].units == 1
+
+
+class Projection(layers.Layer):
+    def __init__(self, forgets=False, **kwargs):
+        super().__init__(**kwargs)
+        self.dense, self.offset = layers.Dense(16), np.random.rand(16).astype("float32") * forgets
+
+    def call(self, x):
+        return self.dense(x) + self.offset
+
+
+def test_an_unknown_layer_keeps_its_weights_and_one_that_cannot_be_copied_is_refused():
+    def teacher(unknown):
+        return chain(
+            (6,), layers.Dense(32, "relu"), layers.Dense(8), unknown, layers.Dense(CLASSES)
+        )
+
+    student = shrink(teacher(original := Projection()), ROWS, width=0.25)
+    assert_close(student.layers[2].get_weights(), original.get_weights(), 0)
+    with pytest.raises(ValueError, match="'odd' gives other results"):
+        shrink(teacher(Projection(forgets=True, name="odd")), ROWS, width=0.25)
+
+
+@pytest.mark.parametrize("how", ["mirrored", "mixed_bfloat16"])
+def test_under_a_strategy_and_in_mixed_precision(how):
+    with mirrored(2).scope() if how == "mirrored" else contextlib.nullcontext():
+        keras.config.set_dtype_policy("float32" if how == "mirrored" else how)
+        try:
+            teacher, small = networks.doubled("residual", 8)
+        finally:
+            keras.config.set_dtype_policy("float32")
+        student = shrink(teacher, IMAGES, width=0.5)
+        kd.Distiller(teacher, student)
+    assert shapes(student) == shapes(small)
+    assert_close(*(ops.cast(x(IMAGES), "float32") for x in (student, small)), 0.05)
 
 
 def test_a_size_that_is_written_into_an_operation_stays():
