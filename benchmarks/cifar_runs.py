@@ -51,10 +51,10 @@ class Setting:
     rate: Callable[[int], Any]  # From the number of steps to the learning rate's schedule.
 
 
-def _cosine(steps: int) -> Any:
+def cosine(steps: int, peak: float = 0.1) -> Any:
     warmup = steps // 20
     return keras.optimizers.schedules.CosineDecay(
-        0.0, steps - warmup, warmup_target=0.1, warmup_steps=warmup
+        0.0, steps - warmup, warmup_target=peak, warmup_steps=warmup
     )
 
 
@@ -65,7 +65,7 @@ def _three_drops(steps: int) -> Any:
 
 SETTINGS = {
     "short": Setting(
-        lambda: convnet((64, 128, 256)), lambda: convnet((16, 48, 96)), 56, 12, 4, _cosine
+        lambda: convnet((64, 128, 256)), lambda: convnet((16, 48, 96)), 56, 12, 4, cosine
     ),
     "published": Setting(lambda: resnet(32, 4), lambda: resnet(8, 4), 240, 240, None, _three_drops),
 }

@@ -19,7 +19,7 @@ import keras
 import numpy as np
 import tables
 import tensorflow as tf
-from cifar_runs import SETTINGS, Runs, accuracy, common, resnet
+from cifar_runs import SETTINGS, Runs, accuracy, common, cosine, resnet
 from tables import Table
 
 import keras_kd as kd
@@ -32,34 +32,47 @@ from keras_kd.students.study import Study
 from keras_kd.students.transfer import Transfer
 
 STARTS = "Chosen and refitted", "Largest norms", "Random"
+OWN_SHAPE = "Cut by `shrink` to the same cost"
 FAMILIES = {
     **dict.fromkeys(["ConvNeXtTiny", "DenseNet121", "EfficientNetB0", "EfficientNetV2B0"], 32),
     **dict.fromkeys(["MobileNet", "MobileNetV2", "MobileNetV3Small", "NASNetMobile"], 32),
     **dict.fromkeys(["ResNet50", "ResNet50V2", "VGG16"], 32),
     **dict.fromkeys(["InceptionResNetV2", "InceptionV3", "Xception"], 75),
 }
-SST2_STEPS, RESNET_STEPS, GPT2_STEPS = 400, 150, 40
+CIFAR_ARMS = [*((start, 0.1) for start in STARTS), (STARTS[0], 0.03), (OWN_SHAPE, 0.03)]
+SST2_ARMS = [
+    (STARTS[0], 0.25, 1400),
+    *((start, cost, steps) for cost, steps in [(0.25, 400), (0.4, 0)] for start in STARTS),
+]
+RESNET_STEPS, GPT2_STEPS = 150, 40
 
 
 def cifar(options: argparse.Namespace) -> Table:
     """CIFAR-100, test accuracy"""
     setting = dataclasses.replace(SETTINGS["short"], teacher_epochs=16)
     runs = Runs(setting, options.out / "cifar", options.data_dir)
-    teacher, test = runs.teacher(), runs.splits["test"]
-    study = Study.of(teacher, runs.splits["train"][0], verbose=False)
+    teacher, images, test = runs.teacher(), runs.splits["train"][0], runs.splits["test"]
+    study = Study.of(teacher, images, verbose=False)
 
-    def run(start: str) -> list[float]:
+    def run(start: str, rate: float) -> list[float]:
         keras.utils.set_random_seed(0)
         graph = ChannelGraph(setting.student(), study.row)
-        student = _started(start, study, graph, match_layers(study.graph, graph, study.importance))
+        if start == OWN_SHAPE:
+            student = kd.shrink(teacher, images, graph.cost / study.graph.cost, verbose=False)
+        else:
+            pairs = match_layers(study.graph, graph, study.importance)
+            student = _started(start, study, graph, pairs)
         before = accuracy(student, test)
-        runs.fit(start, kd.Distiller(teacher, student, teacher_cache=runs.cache), setting.epochs)
-        return [before, accuracy(student, test)]
+        runs.setting = dataclasses.replace(setting, rate=functools.partial(cosine, peak=rate))
+        distiller = kd.Distiller(teacher, student, teacher_cache=runs.cache)
+        runs.fit(f"{start}, {rate}", distiller, setting.epochs)
+        return [before, accuracy(student, runs.splits["validation"]), accuracy(student, test)]
 
-    yield "Start", "Before training", f"After {setting.epochs} epochs"
-    yield "Teacher", f"{accuracy(teacher, test):.1f}", ""
-    for start in STARTS:
-        yield start, *(f"{x:.1f}" for x in _kept(options, f"cifar, {start}", run, start))
+    yield "Start", "Peak rate", "Before training", "Validation", f"After {setting.epochs} epochs"
+    yield "Teacher", "", f"{accuracy(teacher, test):.1f}", "", ""
+    for start, rate in CIFAR_ARMS:
+        figures = _kept(options, f"cifar, {start}, {rate}", run, start, rate)
+        yield start, str(rate), *(f"{x:.1f}" for x in figures)
 
 
 def sst2(options: argparse.Namespace) -> Table:
@@ -93,37 +106,22 @@ def sst2(options: argparse.Namespace) -> Table:
                 **bare,
             )
             seconds = _distil(distiller, _by_length(tokenize(texts), 32, steps), steps, 1e-4)
-            timed = kd.compare(
-                {"teacher": teacher, "student": student},
-                tf.constant(test["sentence"][:32]),
-                verbose=False,
-            ).to_dict()
-            speed_up = timed["student"]["throughput"] / timed["teacher"]["throughput"]
-            figures += [score(student), seconds / 60, speed_up]
+            figures += [score(student), seconds / 60]
         return figures
 
-    yield (
-        "Start",
-        "Cost",
-        "Layers, hidden, MLP",
-        "Before training",
-        f"After {SST2_STEPS} steps",
-        "CPU minutes",
-        "Speed-up",
-    )
+    header = "Start", "Cost", "Layers, hidden, MLP", "Steps", "Before training", "After"
+    yield *header, "CPU minutes"
     yield (
         "Teacher",
         "1",
         _shape(teacher),
+        "",
         f"{_kept(options, 'sst2', score, teacher):.1f}",
-        "",
-        "",
-        "",
+        *[""] * 2,
     )
-    for cost, steps in (0.25, SST2_STEPS), (0.4, 0):
-        for start in STARTS:
-            shape, *figures = _kept(options, f"sst2, {start}, {cost}", run, start, cost, steps)
-            yield start, str(cost), shape, *[*(f"{x:.1f}" for x in figures), "", "", ""][:4]
+    for start, cost, steps in SST2_ARMS:
+        shape, *figures = _kept(options, f"sst2, {start}, {cost}, {steps}", run, start, cost, steps)
+        yield start, str(cost), shape, str(steps), *[*(f"{x:.1f}" for x in figures), "", ""][:3]
 
 
 def resnet18(options: argparse.Namespace) -> Table:
@@ -178,11 +176,7 @@ def distilgpt2(options: argparse.Namespace) -> Table:
         return float(np.exp(np.mean(loss)))
 
     def run(start: str) -> list:
-        head = (
-            64 * teacher.backbone.hidden_dim * teacher.backbone.vocabulary_size / study().graph.cost
-        )
-        # With the outputs' width kept, the head keeps its cost, and the blocks lose half of theirs.
-        student = _shrunk(start, study(), (1 + head) / 2)
+        student = _shrunk(start, study(), _cost_of_half_the_blocks(study()))
         before = perplexity(student)
         student.backbone.token_embedding.trainable = start == "Random"
         distiller = kd.Distiller(teacher, student, kd.losses.SoftTarget(1.0), teacher_cache=False)
@@ -203,7 +197,7 @@ def distilgpt2(options: argparse.Namespace) -> Table:
 
 def time_and_memory(options: argparse.Namespace) -> Table:
     """`shrink(cost=0.25)`, each in a process of its own"""
-    yield "Teacher", "Seconds", "Peak GiB"
+    yield "Teacher", "Seconds", "Peak GiB", "The student's speed-up, on 32 rows"
     for name in "ResNet-50", "DistilBERT":
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             figures = _kept(
@@ -212,7 +206,7 @@ def time_and_memory(options: argparse.Namespace) -> Table:
                 lambda x: process.submit(_cost_of, x, options.data_dir).result(),
                 name,
             )
-        yield name, f"{figures[0]:.0f}", f"{figures[1]:.1f}"
+        yield name, f"{figures[0]:.0f}", f"{figures[1]:.1f}", f"{figures[2]:.1f}x"
 
 
 def scaling(options: argparse.Namespace) -> Table:
@@ -256,6 +250,19 @@ def _started(start: str, study: Study, student: ChannelGraph, pairs: Any) -> ker
     return student.model
 
 
+def _cost_of_half_the_blocks(study: Study) -> float:
+    """The largest `cost`, in steps of 1%, at which a language model's blocks keep at most half."""
+    backbone, whole = study.graph.model.backbone, study.graph.cost
+    head = study.row["token_ids"].shape[1] * backbone.vocabulary_size  # For each hidden channel.
+
+    def blocks(cost: float) -> float:
+        cut = shrinking.choose_cut(study, cost, None, None)
+        hidden = cut.config_of(backbone).get(("hidden_dim", None), backbone.hidden_dim)
+        return (cut.cost - head * hidden) / (whole - head * backbone.hidden_dim)
+
+    return next(cost for cost in np.arange(100, 0, -1) / 100 if blocks(cost) <= 0.5)
+
+
 def _distil(distiller: kd.Distiller, batches: tf.data.Dataset, steps: int, rate: float) -> float:
     """Returns the CPU seconds."""
     schedule = keras.optimizers.schedules.CosineDecay(
@@ -286,7 +293,7 @@ def _shape(task: keras.Model) -> str:
     )
 
 
-def _cost_of(name: str, data_dir: str | None) -> tuple[float, float]:
+def _cost_of(name: str, data_dir: str | None) -> tuple[float, float, float]:
     import pretrained
 
     if name == "DistilBERT":
@@ -297,8 +304,12 @@ def _cost_of(name: str, data_dir: str | None) -> tuple[float, float]:
     else:
         teacher, x = pretrained.resnet(50), common.load_images("cifar100", data_dir, 2048)[0][0]
     start = time.perf_counter()
-    kd.shrink(teacher, x, 0.25, verbose=False)
-    return time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    student = kd.shrink(teacher, x, 0.25, verbose=False)
+    seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    timed = kd.compare(
+        {"old": teacher, "new": student}, tf.constant(x[:32]), verbose=False
+    ).to_dict()
+    return seconds, peak / 2**20, timed["new"]["throughput"] / timed["old"]["throughput"]
 
 
 def _kept(options: argparse.Namespace, name: str, measure: Callable, *arguments: Any) -> Any:
