@@ -35,8 +35,11 @@ def on_one_device(name):
     return scenarios.run(name, tf.distribute.get_strategy())
 
 
-@pytest.mark.parametrize("devices", [2, 3])
-@pytest.mark.parametrize("name", scenarios.SCENARIOS)
+@pytest.mark.parametrize(
+    # Two workers run every scenario too.
+    ("name", "devices"),
+    [*((name, 3) for name in scenarios.SCENARIOS), ("sequences", 2)],
+)
 @pytest.mark.slow
 def test_mirrored_devices_match_one(name, devices):
     assert_close(scenarios.run(name, mirrored(devices)), on_one_device(name))

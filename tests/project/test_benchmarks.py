@@ -1,7 +1,7 @@
 """The benchmarks' methods fit their networks, and a study resumes."""
 
 import dataclasses
-import importlib
+import importlib.util
 import sys
 
 import keras
@@ -17,7 +17,10 @@ pytestmark = pytest.mark.slow
 @pytest.fixture
 def students(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    return importlib.import_module("students")
+    # By its path, because the tests have a folder of the same name.
+    spec = importlib.util.spec_from_file_location("study", ROOT / "benchmarks/students.py")
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
 
 
 @pytest.mark.parametrize("setting", ["short", "published"])
