@@ -5,6 +5,7 @@ import dataclasses
 import multiprocessing
 import re
 import statistics
+import tempfile
 import time
 import warnings
 from collections.abc import Mapping
@@ -19,14 +20,17 @@ import tensorflow as tf
 from pairs import PAIRS, random_data
 
 import keras_kd as kd
+from keras_kd.common.quiet import quietly
 
 TAP = "stage3_sum"
 # What to replace, and with which result, to turn each one off.
 SHORTCUTS = {
-    "Folding BatchNorm": ("teachers.keras_model.fold_batch_norms", contextlib.nullcontext()),
+    "Folding BatchNorm": ("teachers.passes.in_graph.fold_batch_norms", contextlib.nullcontext()),
     "Reading ahead": ("training.loop.Loop._may_read_ahead", False),
     "Pausing the cache": ("teachers.cache.repeats.RepeatWatch.end_pass", None),
 }
+FILES = {".keras": None, ".onnx": "onnx", ".tflite": "litert", "SavedModel": "tf_saved_model"}
+KINDS = ["Keras model", *FILES, "Function", "Stored"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +44,7 @@ class Arm:
     scale: int = 1  # Of the number of examples.
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # For our Distiller.
     without: str | None = None  # One of `SHORTCUTS`.
+    kind: str = "Keras model"  # One of `KINDS`.
 
 
 class Timing(NamedTuple):
@@ -80,7 +85,11 @@ def _run(arm: Arm, epochs: int, pipe: Connection) -> None:
     student = pair.student()
     teacher = None if arm.trainer == "alone" else pair.teacher()
     steps = pair.steps * arm.scale
-    data = _source(arm.source, *random_data(student, steps * pair.batch), pair.batch)
+    x, y = random_data(student, steps * pair.batch)
+    folder = tempfile.TemporaryDirectory()
+    if arm.kind != KINDS[0]:
+        teacher, x = _of_kind(arm.kind, teacher, x, Path(folder.name, f"teacher{arm.kind}"))
+    data = _source(arm.source, x, y, pair.batch)
     turns: list[float] = []
 
     def wait_for_turn() -> None:
@@ -106,6 +115,18 @@ def _run(arm: Arm, epochs: int, pipe: Connection) -> None:
             cache_mib=model.teacher_cache.nbytes / 2**20 if arm.trainer == "ours" else 0,
         )
     )
+
+
+def _of_kind(kind: str, teacher: keras.Model, x: np.ndarray, path: Path) -> tuple[Any, Any]:
+    """The teacher in that form, and the `x` that goes with it."""
+    if kind == "Function":
+        return teacher.predict_on_batch, x
+    if kind == "Stored":
+        return kd.teachers.Stored("answers"), {"x": x, "answers": teacher.predict(x, 256, 0)}
+    teacher(x[:1])
+    with quietly():
+        teacher.export(str(path), FILES[kind], verbose=False) if FILES[kind] else teacher.save(path)
+    return path, x
 
 
 def _model(arm: Arm, teacher: keras.Model, student: keras.Model) -> keras.Model:

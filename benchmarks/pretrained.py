@@ -1,11 +1,8 @@
-"""Pretrained teachers from Hugging Face and their data. It needs the `hub` extra."""
-
-import os
+"""Pretrained teachers from Hugging Face. It needs the `hub` extra."""
 
 import huggingface_hub
 import keras
 import keras_hub
-import numpy as np
 import safetensors.numpy
 
 SST2_TOKENS = 40
@@ -31,12 +28,3 @@ def resnet(depth: int) -> keras.Model:
 
 def distilgpt2() -> keras.Model:
     return keras_hub.models.CausalLM.from_preset("hf://distilbert/distilgpt2")
-
-
-def columns(name: str, split: str, data_dir: str | None) -> dict[str, np.ndarray]:
-    """A whole split of a TFDS data set that has been prepared."""
-    os.environ.setdefault("NO_GCE_CHECK", "true")
-    import tensorflow_datasets as tfds
-
-    options = {"data_dir": data_dir, "download": data_dir is None, "batch_size": -1}
-    return tfds.as_numpy(tfds.load(name, split=split, **options))

@@ -81,7 +81,7 @@ def sst2(options: argparse.Namespace) -> Table:
 
     teacher = pretrained.distilbert()
     train, test = (
-        pretrained.columns("glue/sst2", x, options.data_dir) for x in ("train", "validation")
+        common.load_columns("glue/sst2", x, options.data_dir) for x in ("train", "validation")
     )
     # Most of the training set is short phrases, while the task is on sentences.
     texts = train["sentence"][np.char.count(train["sentence"].astype(bytes), b" ") >= 10]
@@ -163,7 +163,7 @@ def distilgpt2(options: argparse.Namespace) -> Table:
     tokenizer, teacher.preprocessor = teacher.preprocessor.tokenizer, None
 
     def rows(split: str, count: int) -> dict[str, np.ndarray]:
-        text = pretrained.columns("tiny_shakespeare", split, options.data_dir)["text"][0].decode()
+        text = common.load_columns("tiny_shakespeare", split, options.data_dir)["text"][0].decode()
         ids = np.array(tokenizer(text[: 400 * count]), "int32")[: 64 * count].reshape(count, 64)
         return {"token_ids": ids, "padding_mask": np.ones_like(ids)}
 
@@ -299,7 +299,7 @@ def _cost_of(name: str, data_dir: str | None) -> tuple[float, float, float]:
     if name == "DistilBERT":
         teacher, x = (
             pretrained.distilbert(),
-            pretrained.columns("glue/sst2", "train", data_dir)["sentence"],
+            common.load_columns("glue/sst2", "train", data_dir)["sentence"],
         )
     else:
         teacher, x = pretrained.resnet(50), common.load_images("cifar100", data_dir, 2048)[0][0]

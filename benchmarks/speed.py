@@ -13,7 +13,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 import combiner_cost
 import mmd_cost
 import tables
-from arms import Arm, Timing, race
+from arms import KINDS, Arm, Timing, race
 from pairs import PAIRS, RESNETS
 from tables import Table
 
@@ -73,6 +73,26 @@ def fresh(pairs: Sequence[str]) -> Table:
         rows.append(row)
         yield [pair, *_ratios(*row)]
     yield ["Geometric mean", *_ratios(*map(statistics.geometric_mean, zip(*rows, strict=True)))]
+
+
+def int8(pairs: Sequence[str]) -> Table:
+    """Inputs that never repeat, with an int8 teacher"""
+    yield ["Pair", "Peer, ms", "Ours, ms", "Step speed-up"]
+    speed_ups = []
+    for pair in filter(RESNETS.__contains__, pairs):
+        ours = Arm(pair, "ours", "fresh", options={"teacher_dtype": "int8"})
+        peer, timing = race([Arm(pair, "peer", "fresh"), ours], 6)
+        speed_ups.append(peer.step_ms / timing.step_ms)
+        yield [pair, *_times(peer, timing), *_ratios(speed_ups[-1])]
+    yield ["Geometric mean", "", "", *_ratios(statistics.geometric_mean(speed_ups))]
+
+
+def kinds(_: Sequence[str]) -> Table:
+    """Each kind of teacher: a later step over the student's alone"""
+    yield ["Pair", *KINDS]
+    for pair in "mlp-30", "resnet-56-8":
+        alone, *ours = race([Arm(pair, "alone"), *(Arm(pair, "ours", kind=x) for x in KINDS)], 8)
+        yield [pair, *_ratios(*(timing.step_ms / alone.step_ms for timing in ours))]
 
 
 def overhead(_: Sequence[str]) -> Table:
@@ -151,7 +171,8 @@ def _ratios(*values: float) -> list[str]:
 
 
 def main() -> None:
-    studies = repeating, features, fresh, overhead, shortcuts, variants, scaling, mmd, combiner
+    studies = [repeating, features, fresh, int8, kinds, overhead, shortcuts, variants, scaling]
+    studies += [mmd, combiner]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pairs", nargs="+", choices=PAIRS, default=list(PAIRS))
     tables.run(parser, studies, lambda args: args.pairs)

@@ -3,7 +3,7 @@
 import argparse
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -49,11 +49,21 @@ def load_images(
     return tuple(map(np.concatenate, train)), tuple(map(np.concatenate, test))
 
 
+def load_columns(
+    name: str, split: str, data_dir: str | None, limit: int | None = None
+) -> dict[str, np.ndarray]:
+    """One split of a TFDS data set, with an array for each of its features."""
+    (data,), _ = _load(name, data_dir, [split])
+    return next(data.take(limit or -1).batch(len(data)).as_numpy_iterator())
+
+
 def class_names(name: str, data_dir: str | None) -> list[str]:
     return _load(name, data_dir)[1].features["label"].names
 
 
-def _load(name: str, data_dir: str | None) -> tuple[list[tf.data.Dataset], Any]:
+def _load(
+    name: str, data_dir: str | None, splits: Sequence[str] = ("train", "test")
+) -> tuple[list[tf.data.Dataset], Any]:
     os.environ.setdefault("NO_GCE_CHECK", "true")
     import tensorflow_datasets as tfds
 
@@ -61,7 +71,7 @@ def _load(name: str, data_dir: str | None) -> tuple[list[tf.data.Dataset], Any]:
     try:
         return tfds.load(
             name,
-            split=["train", "test"],
+            split=list(splits),
             data_dir=str(folder),
             with_info=True,
             download=not any(folder.glob(f"{name}/*/dataset_info.json")),

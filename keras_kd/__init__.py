@@ -1,6 +1,6 @@
 """Knowledge distillation for Keras 3 on TensorFlow."""
 
-from keras_kd import callbacks, losses, specialists
+from keras_kd import callbacks, losses, specialists, teachers
 from keras_kd.distiller import Distiller
 from keras_kd.probing.taps import list_taps
 from keras_kd.shipping.measure import compare
@@ -22,4 +22,5 @@ __all__ = [
     "plot_history",
     "shrink",
     "specialists",
+    "teachers",
 ]

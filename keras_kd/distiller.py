@@ -23,11 +23,12 @@ from keras_kd.common.types import Logs, Tree
 from keras_kd.losses import DistillationLoss
 from keras_kd.objective.auto_weights import AutoWeights
 from keras_kd.probing.preprocessing import Pipeline, own_preprocessor
-from keras_kd.shipping.export import served_model
+from keras_kd.shipping.export import export
 from keras_kd.shipping.summary import describe
 from keras_kd.teachers.base import Teacher
 from keras_kd.teachers.cache.store import TeacherCache
 from keras_kd.teachers.composite import check_loadable, share_layers
+from keras_kd.teachers.external.kinds import AnyModel, as_teacher
 from keras_kd.teachers.keras_model import KerasTeacher, NoTeacher
 from keras_kd.training import arguments, saving, stock_callbacks
 from keras_kd.training.data_memory import DataMemory
@@ -60,8 +61,10 @@ class Distiller(keras.Model):
     as they are then.
 
     Args:
-        teacher: Any Keras model. It runs with `training=False` and is never changed. `None`,
-            with `distillation_losses=[]`, trains on the labels alone.
+        teacher: A Keras model, which runs with `training=False` and is never changed; the path
+            of a `.keras`, `.onnx` or `.tflite` file or a SavedModel; a function from NumPy arrays
+            to an array or a dict of them; or one of `kd.teachers`. `None`, with
+            `distillation_losses=[]`, trains on the labels alone.
         student: The model to train.
         distillation_losses: One loss from `kd.losses`, or a list. By default `Blend()` where a
             head or a compiled loss shows that the outputs score classes, and else `Hint()`.
@@ -71,8 +74,9 @@ class Distiller(keras.Model):
         student_preprocessing: Likewise for the student. `predict` and `export` include it.
         teacher_cache: `"auto"` remembers the teacher's answers in memory, a folder also keeps
             them for later runs, and `False` does neither. A `kd.TeacherCache` sets the limit.
-        teacher_dtype: `"bfloat16"` or `"float16"` runs the teacher in that precision, which is
-            faster where the hardware supports it and changes the targets slightly.
+        teacher_dtype: `"bfloat16"` or `"float16"` runs a Keras teacher in that precision, which
+            is faster where the hardware supports it, and `"int8"` runs it on the CPU through
+            LiteRT. Each changes the targets slightly.
         name: The model's name.
         **kwargs: For `keras.Model`.
 
@@ -89,7 +93,7 @@ class Distiller(keras.Model):
 
     def __init__(
         self,
-        teacher: keras.Model | None,
+        teacher: AnyModel | str | os.PathLike | Callable | None,
         student: keras.Model,
         distillation_losses: DistillationLoss | Sequence[DistillationLoss] | None = None,
         *,
@@ -103,7 +107,9 @@ class Distiller(keras.Model):
     ) -> None:
         if teacher is None and distillation_losses == []:
             teacher, student_loss_weight, teacher_cache = NoTeacher(), 1.0, False
-        arguments.check_models(teacher, student)
+        given = as_teacher("teacher", teacher)
+        wrapped = KerasTeacher(given, teacher_preprocessing)
+        arguments.check_models(wrapped.saved_model, student)
         arguments.check_preprocessing("teacher_preprocessing", teacher_preprocessing)
         arguments.check_preprocessing("student_preprocessing", student_preprocessing)
         # `compile` decides on loss scaling from this model's own policy.
@@ -115,24 +121,26 @@ class Distiller(keras.Model):
         # The student's own applies anyway, and Keras cannot load a layer that two parts hold.
         own = student_preprocessing is own_preprocessor(student)
         self.student_preprocessing = None if own else student_preprocessing
-        self.distillation_losses = arguments.named_losses(distillation_losses, teacher)
+        self.distillation_losses = arguments.named_losses(distillation_losses, given)
         self.student_loss_weight = schedules.check_alpha(student_loss_weight)
         self.teacher_cache = teacher_cache
         self.teacher_dtype = teacher_dtype
         self.optimizer: Any = None
         # Not a tracked layer, or its weights and regularisers would count as this model's.
-        self._teacher: Teacher = KerasTeacher(teacher, teacher_preprocessing)
+        self._teacher: Teacher = wrapped
         self._auto_weights = AutoWeights(self.distillation_losses)
         self._data = DataMemory()
         self._plan: TrainingPlan | None = None
         self._run = Run()
         self._recheck_teacher = False
         self.built = True  # It has no weights of its own; its parts are built on their data.
-        distribute.check(self.distribute_strategy, {"teacher": teacher, "student": student})
+        distribute.check(self.distribute_strategy, self._setup().models)
+        arguments.check_cache(given, self.teacher_cache)
 
     @property
-    def teacher(self) -> keras.Model:
-        return self._teacher.model
+    def teacher(self) -> Any:
+        """The Keras model, or for any other teacher its object of `kd.teachers`."""
+        return self._teacher.given
 
     @property
     def teacher_preprocessing(self) -> Callable | None:
@@ -152,7 +160,8 @@ class Distiller(keras.Model):
 
     @teacher_dtype.setter
     def teacher_dtype(self, value: str | None) -> None:
-        self._teacher_dtype = check_choice("teacher_dtype", value, (None, "bfloat16", "float16"))
+        dtypes = None, "bfloat16", "float16", "int8"
+        self._teacher_dtype = check_choice("teacher_dtype", value, dtypes)
 
     @property
     def output_names(self) -> list[str] | None:
@@ -164,8 +173,8 @@ class Distiller(keras.Model):
         return tracker + Compiled(self).metrics
 
     def call(self, inputs: Tree, training: bool = False) -> Tree:
-        self._data.see_inputs(inputs)
-        return Pipeline(self.student, self.student_preprocessing)(inputs, training)
+        self._see_inputs(inputs)
+        return self._student_pipeline()(inputs, training)
 
     def compile(
         self,
@@ -317,20 +326,38 @@ class Distiller(keras.Model):
         format: str = "tf_saved_model",
         verbose: bool | None = None,
         input_signature: Tree = None,
+        *,
+        quantize: str | None = None,
+        data: Tree = None,
         **kwargs: Any,
     ) -> None:
         """Exports what `predict` computes: the student, behind its preprocessing if it has any.
 
-        The arguments are those of `keras.Model.export`. With preprocessing, the file takes inputs
-        like those that the Distiller has seen, unless `input_signature` says otherwise.
-        `distiller.student.export` gives the bare student.
+        The file is loaded in its own runtime and compared with `predict`. If it fails, this
+        raises, and what was at `filepath` stays. `distiller.student.export` gives the bare
+        student, unchecked.
+
+        Args:
+            filepath: Where to write.
+            format: `"tf_saved_model"`, `"litert"` or `"onnx"`.
+            verbose: Whether to print what the check found. By default it does.
+            input_signature: As in Keras. By default the file takes the student's inputs, or with
+                preprocessing, inputs like those that the Distiller has seen.
+            quantize: `"int8"` for integer kernels throughout, in LiteRT or ONNX. The inputs and
+                outputs keep their types.
+            data: Arrays or any data source, to calibrate and check the file on. By default it is
+                checked on a few rows that the Distiller has seen.
+            **kwargs: For `keras.Model.export`.
+
+        Example:
+
+        ```python
+        distiller.export("student.tflite", format="litert", quantize="int8", data=x)
+        ```
         """
-        model = served_model(self._setup(), input_signature)
-        with distribute.destination(filepath, self.distribute_strategy, atomic=False) as path:
-            model.export(path, format, verbose, input_signature, **kwargs)
-            if format == "onnx":
-                repairs.embed_onnx_constants(model, path)
-        distribute.wait_for_workers(self.distribute_strategy)
+        agreement = self._plan.objective.agreement if self._plan else None
+        file = filepath, format, verbose is None or verbose, input_signature
+        export(self._setup(), agreement, *file, quantize, data, kwargs)
 
     def save(
         self,
@@ -419,19 +446,30 @@ class Distiller(keras.Model):
         x_spec = unpack_x_y_sample_weight(spec)[0]
         if holds_strings(x_spec):
             self.jit_compile = False  # XLA has no strings, and Keras only asks the layers.
+        transform = self._transformed(self._run.kind == "fit")
         if self._overrides("transform_batch"):
             with self.distribute_strategy.scope():
-                x_spec = traced_spec(self._transformed(self._run.kind == "fit"), spec)[0]
-        self._data.see_inputs(x_spec)
+                x_spec = traced_spec(transform, spec)[0]
+        self._see_inputs(x_spec)
         setup = self._setup()
         # `BackupAndRestore` builds the optimizer before the first batch: it must see all weights.
-        if self._plan is None and setup.lacks_weights and setup.can_build_on(x_spec):
-            setup.build(x_spec)
+        if self._plan is None and setup.lacks_weights:
+            if setup.can_build_on(x_spec):
+                setup.build(x_spec)
+            elif self._run.may_resume and setup.teacher.needs_rows:
+                first = setup.strategy.experimental_local_results(next(iter(data.dataset)))[0]
+                setup.build_on(transform(first)[0])
+
+    def _see_inputs(self, x: Tree) -> None:
+        self._data.see_inputs(self._student_pipeline().visible(x))
+
+    def _student_pipeline(self) -> Pipeline:
+        return Pipeline(self.student, self.student_preprocessing, self._teacher.stored_keys)
 
     def _setup(self) -> Setup:
         return Setup(
             teacher=self._teacher,
-            student=Pipeline(self.student, self.student_preprocessing),
+            student=self._student_pipeline(),
             losses=list(self.distillation_losses),
             alpha=self.student_loss_weight,
             auto_weights=self._auto_weights,
@@ -443,7 +481,7 @@ class Distiller(keras.Model):
             strategy=self.distribute_strategy,
             mode=distribute.Mode(self.run_eagerly, self.jit_compile),
             trainable_variables=lambda: self.trainable_variables,
-            random_states=lambda: saving.random_states(self, self.teacher),
+            random_states=lambda: saving.random_states(self, self._teacher.saved_model),
             logs=self.get_metrics_result,
         )
 
@@ -471,7 +509,7 @@ class Distiller(keras.Model):
         if setup.compiled.needs_labels:
             arguments.check_labels(y, "the data")
         self._data.check_workers(setup.strategy, self._auto_weights.steps)
-        self._data.see_inputs(x)
+        self._see_inputs(x)
         if self._plan is None or not self._plan.holds_for(setup, batch, thorough):
             with setup.strategy.scope():
                 self._plan = TrainingPlan(setup, batch)
@@ -515,7 +553,9 @@ class Distiller(keras.Model):
             self._recheck_teacher = True
             if self._plan:
                 self._plan.expect_new_data()
-        self._run = Run(hooked, steps or math.inf, kind, validates)
+        self._run = Run(
+            hooked, steps or math.inf, kind, validates, stock_callbacks.any_restores(callbacks)
+        )
         try:
             yield
         finally:

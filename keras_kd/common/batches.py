@@ -43,9 +43,13 @@ def batches(
     progress.update(done, finalize=True)
 
 
+def holds_arrays(x: Tree) -> bool:
+    return all(hasattr(leaf, "shape") for leaf in tree.flatten(x))
+
+
 def _open(x: Tree, y: Tree, batch_size: int) -> tuple[Iterator[Tree], float | None]:
     """The batches, and their number where it is known."""
-    if all(hasattr(leaf, "shape") for leaf in tree.flatten(x)):
+    if holds_arrays(x):
         data = (x,) if y is None else (x, np.asarray(y) if _is_list_of_numbers(y) else y)
         rows, *others = {leaf.shape[0] for leaf in tree.flatten(data)}
         if others:

@@ -34,6 +34,18 @@ def atomic_write(path: str | os.PathLike) -> Iterator[str]:
         tf.io.gfile.rmtree(staging)
 
 
+def copy_atomically(source: Path, target: str | os.PathLike) -> None:
+    """Copies a file or a folder. Nothing is replaced until all is there; other files stay."""
+    with contextlib.ExitStack() as renames:
+        for part in [source] if source.is_file() else sorted(source.rglob("*")):
+            inner = part.relative_to(source).parts
+            if part.is_file():
+                staged = renames.enter_context(atomic_write(posixpath.join(target, *inner)))
+                tf.io.gfile.copy(part, staged, overwrite=True)
+            else:
+                tf.io.gfile.makedirs(posixpath.join(target, *inner))
+
+
 def _resolved(path: str) -> str:
     return os.path.realpath(path) if Path(path).is_symlink() else path
 

@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 from keras import tree
 
+from keras_kd.common.extras import import_extra
 from keras_kd.common.interception import all_layers, intercept
 from keras_kd.common.private_api import EpochData, mask_of
 from keras_kd.common.types import Tensor, Tree
@@ -80,3 +81,19 @@ def embed_onnx_constants(model: keras.Model, path: str) -> None:
             file.graph.initializer.append(onnx.numpy_helper.from_array(value, entry.name))
         del file.graph.input[len(declared) :]
         onnx.save(file, path)
+
+
+def teach_tf2onnx_erfc() -> None:
+    """GELU is made of `Erfc`, which tf2onnx copies into a file that no runtime can load."""
+
+    @import_extra("tf2onnx.handler", "onnx").tf_op("Erfc")
+    class Erfc:
+        @classmethod
+        def version_9(cls, graph: Any, node: Any, **_: Any) -> None:
+            dtype = import_extra("tf2onnx.utils", "onnx").map_onnx_to_numpy_type(
+                graph.get_dtype(node.input[0])
+            )
+            one = graph.make_const(f"{node.name}/one", np.ones((), dtype))
+            erf = graph.make_node("Erf", node.input[:1])
+            node.type = "Sub"
+            graph.replace_inputs(node, [one.output[0], erf.output[0]])

@@ -17,6 +17,7 @@ from keras_kd.distribute.workers import (
     exchange,
     from_chief,
     has_workers,
+    is_chief,
     wait_for_workers,
     worker_callbacks,
 )
@@ -33,6 +34,7 @@ __all__ = [
     "exchange",
     "from_chief",
     "has_workers",
+    "is_chief",
     "local_spec",
     "on_global_batch",
     "on_replicas",

@@ -133,6 +133,20 @@ def select_classes(teacher: Tensor, classes: Sequence[int] | None) -> Tensor:
     return ops.take(teacher, np.array(classes, "int32"), axis=-1)
 
 
+def with_rest_like(teacher: Tensor, student: Tensor) -> Tensor:
+    """Shares the probability of the teacher's least likely classes out as the student does.
+
+    A student that is right on the other classes then has no loss, at any temperature.
+    """
+    rest = teacher <= ops.min(teacher, axis=-1, keepdims=True)
+    student = ops.stop_gradient(student)
+
+    def log_sum(logits: Tensor) -> Tensor:
+        return ops.logsumexp(ops.where(rest, logits, IMPOSSIBLE), axis=-1, keepdims=True)
+
+    return ops.where(rest, student - log_sum(student) + log_sum(teacher), teacher)
+
+
 def possible_classes(teacher: Tensor) -> Tensor:
     """False where a logit rules its class out. NaN stays in, so that it is noticed."""
     return ops.logical_not(teacher < RULED_OUT)

@@ -92,6 +92,11 @@ def _paired_outputs(teacher: TapTable, student: TapTable) -> list[tuple[TapInfo,
         return [(by_name[output.name], output) for output in student.outputs]
     if len(teacher.outputs) == len(student.outputs) and not any(keyed):
         return list(zip(teacher.outputs, student.outputs, strict=True))
+    if keyed[0] and len(student.outputs) == 1:  # The teacher's other keys are there to be tapped.
+        (own,) = student.outputs
+        fitting = [x for x in teacher.outputs if same_classes(x.shape, own.shape)]
+        if chosen := teacher.main_output or (len(fitting) == 1 and fitting[0]):
+            return [(chosen, own)]
     return []
 
 
@@ -100,12 +105,12 @@ def _infos(table: TapTable, taps: Tree) -> Tree:
         return tuple(_infos(table, tap) for tap in taps)
     if taps is not None:
         return table.by_tap[taps]
-    if len(table.outputs) > 1:
+    if table.main_output is None:
         raise ValueError(
             f"The {table.role} has several outputs, {table.output_names}. "
             "Name one in place of None."
         )
-    return table.outputs[0]
+    return table.main_output
 
 
 def _matches_raw(term: Term, label_loss: Task | None) -> bool:

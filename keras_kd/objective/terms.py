@@ -15,7 +15,7 @@ from keras_kd.common import schedules
 from keras_kd.common.types import Task, Tensor, Tree
 from keras_kd.losses.base import DistillationLoss
 from keras_kd.losses.default import RawOutputs
-from keras_kd.losses.logits import LogitLoss, check_logit_shapes
+from keras_kd.losses.logits import LogitLoss, check_logit_shapes, with_rest_like
 from keras_kd.losses.maps import resample_weights
 from keras_kd.objective import reduction
 from keras_kd.objective.counting import Counting
@@ -64,9 +64,8 @@ class Term:
         pools = len(values.shape) < max(len(tap.shape) for tap in self.taps) - 1
         # Nor does it know the step, and so the temperature at which to mix an ensemble.
         scheduled = self._votes is not None and schedules.is_schedule(self._temperature)
-        return dataclasses.replace(
-            self, pools=pools, summarizes_in_step=(padded and pools) or scheduled
-        )
+        in_step = (padded and pools) or scheduled or self._completes_top_k
+        return dataclasses.replace(self, pools=pools, summarizes_in_step=in_step)
 
     @property
     def taps(self) -> list[TapInfo]:
@@ -106,6 +105,8 @@ class Term:
             self._features(self.student, values),
         )
         summary = self._cleared_summary(target["summary"], limits)
+        if self._completes_top_k:
+            summary = with_rest_like(summary, student)
         if self.summarizes_in_step:
             summary = self.loss.summarize(self._mixed(summary, step))
         positions = tree.flatten(student)[0][..., 0]
@@ -176,6 +177,11 @@ class Term:
         votes = self.taps[0].votes
         raw = isinstance(self.loss, RawOutputs) and votes and votes.assumed
         return votes if raw or isinstance(self.loss, LogitLoss) else None
+
+    @property
+    def _completes_top_k(self) -> bool:
+        on_all_classes = isinstance(self.loss, LogitLoss) and self.loss.classes is None
+        return on_all_classes and self.taps[0].is_top_k and self.taps[1].shape[-1] != 1
 
     @property
     def _temperature(self) -> schedules.Schedulable | None:

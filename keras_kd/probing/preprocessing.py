@@ -1,13 +1,14 @@
 """From the batch's `x` to one model's input."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 
 import keras
 import tensorflow as tf
 
 from keras_kd.common.specs import traced_spec
 from keras_kd.common.types import Trace, Tree
+from keras_kd.probing.taps import declared_inputs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,9 +17,14 @@ class Pipeline:
 
     model: keras.Model
     preprocessing: Callable | None = None
+    hidden: Collection[str] = frozenset()  # The keys of `x` that hold a teacher's answers.
 
     @property
     def preprocesses(self) -> bool:
+        return self._converts or bool(self.hidden)
+
+    @property
+    def _converts(self) -> bool:
         return self.preprocessing is not None or own_preprocessor(self.model) is not None
 
     @property
@@ -26,12 +32,20 @@ class Pipeline:
         """The model, and the user's preprocessing if that is a layer."""
         return [x for x in (self.model, self.preprocessing) if isinstance(x, keras.Layer)]
 
+    def visible(self, x: Tree) -> Tree:
+        """The part of `x` that is this model's, before any preprocessing."""
+        if not self.hidden:
+            return x
+        takes_dict = not self._converts and isinstance(declared_inputs(self.model), Mapping)
+        return without(self.hidden, x, unwrap=not takes_dict)
+
     def inputs(self, x: Tree, training: bool = False) -> Tree:
+        x = self.visible(x)
         if isinstance(self.preprocessing, keras.Layer):
             return self.preprocessing(x, training=training)
         if self.preprocessing is not None:
             return self.preprocessing(x)
-        return _as_predict_does(self.model, x) if self.preprocesses else x
+        return _as_predict_does(self.model, x) if self._converts else x
 
     def traced_inputs(self, x_spec: Tree) -> Trace:
         return tf.function(self.inputs, autograph=False).get_concrete_function(x_spec)
@@ -41,6 +55,14 @@ class Pipeline:
 
     def __call__(self, x: Tree, training: bool = False) -> Tree:
         return self.model(self.inputs(x, training), training=training)
+
+
+def without(keys: Collection[str], x: Tree, unwrap: bool = True) -> Tree:
+    """A dict without these keys. With `unwrap`, a sole entry that is left stands for it."""
+    if not (keys and isinstance(x, Mapping)):
+        return x
+    rest = {key: value for key, value in x.items() if key not in keys}
+    return next(iter(rest.values())) if unwrap and len(rest) == 1 else rest
 
 
 def own_preprocessor(model: keras.Model) -> keras.Layer | None:

@@ -84,6 +84,7 @@ class ModelPass:
                 output_index=positions.get(id(tensor)),
                 votes=votes._replace(logits=None) if votes else None,
                 padding=self._padding[tap],
+                is_top_k=getattr(self._model, "gives_top_k", False),
             )
             infos[tap] = dataclasses.replace(info, compiled_task=compiled_task(self._model, info))
         # A tap on an output's own layer is that output.

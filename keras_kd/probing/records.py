@@ -39,6 +39,9 @@ class TapInfo:
     padding: str | None  # The name of the input that is its mask.
     compiled_task: Task | None = None  # That of the loss that its own model has for it.
     head_is_guessed: bool = False  # From the first batch's values, which a later one may refute.
+    is_top_k: bool = (
+        False  # Only the likeliest classes are known; the others share the rest evenly.
+    )
 
     @property
     def is_output(self) -> bool:
@@ -111,6 +114,14 @@ class TapTable:
     @property
     def output_names(self) -> list[str]:
         return [info.name for info in self.outputs]
+
+    @property
+    def main_output(self) -> TapInfo | None:
+        """The only output, or the one of a dict that is called "logits"."""
+        if len(self.outputs) == 1:
+            return self.outputs[0]
+        keyed = isinstance(self.output_specs, Mapping)
+        return next((x for x in self.outputs if keyed and x.name == "logits"), None)
 
 
 def masks_of(taps: Tree, values: TapValues) -> list[Tensor]:

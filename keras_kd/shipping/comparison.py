@@ -4,6 +4,8 @@ import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from keras_kd.common.tables import Table
 from keras_kd.shipping import plots
 
@@ -14,18 +16,24 @@ def _size(count: float) -> str:
     return f"{count / 1e3:,.1f} kB" if count < 1e6 else f"{count / 1e6:,.1f} MB"
 
 
+def _metric(value: Any) -> str:
+    return " ".join(map("{:.4g}".format, np.ravel(value)))
+
+
 _COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
     "parameters": ("Parameters", "{:,}".format),
     "size_bytes": ("Size", _size),
-    "latency_ms": ("Latency", "{:,.2f} ms".format),
+    "latency_ms": ("Latency", lambda ms: f"{float(f'{ms:.3g}'):,g} ms"),
     "throughput": ("Rows/s", "{:,.0f}".format),
     "accuracy": ("Accuracy", "{:.2%}".format),
     "agreement": ("Agreement", "{:.2%}".format),
     "kl": ("KL", "{:.3f}".format),
     "calibration_error": ("ECE", "{:.3f}".format),
+    "perplexity": ("Perplexity", "{:,.2f}".format),
     "mae": ("MAE", "{:.4g}".format),
     "rmse": ("RMSE", "{:.4g}".format),
     "distance": ("Distance", "{:.4g}".format),
+    "similarity_correlation": ("Similarity correlation", "{:.4f}".format),
 }
 
 
@@ -44,8 +52,10 @@ class Comparison:
 
     def plot(self) -> Any:
         """A matplotlib figure of quality against latency, and of the classes that lose most."""
-        key = next(x for x in ("accuracy", "rmse", "agreement", "distance") if x in self._reference)
-        points = {name: (own["latency_ms"], own[key]) for name, own in self._figures.items()}
+        keys = "accuracy", "rmse", "agreement", "distance", "similarity_correlation"
+        key = next(x for x in keys if all(x in own for own in self._figures.values()))
+        timed = {name: own for name, own in self._figures.items() if "latency_ms" in own}
+        points = {name: (own["latency_ms"], own[key]) for name, own in timed.items()}
         return plots.plot_comparison(points, _COLUMNS[key][0], self._gaps(), self._class_name)
 
     def __repr__(self) -> str:
@@ -67,9 +77,11 @@ class Comparison:
         }
 
     def _tables(self) -> list[Table]:
-        columns = {key: column for key, column in _COLUMNS.items() if key in self._reference}
+        found = {key: None for own in self._figures.values() for key in own if key != "recall"}
+        columns = {key: column for key, column in _COLUMNS.items() if key in found}
+        columns |= {key: (key, _metric) for key in found if key not in _COLUMNS}
         rows = [
-            [str(name), *(show(own[key]) for key, (_, show) in columns.items())]
+            [str(name), *(show(own[k]) if k in own else "-" for k, (_, show) in columns.items())]
             for name, own in self._figures.items()
         ]
         tables = [Table(["Model", *(title for title, _ in columns.values())], rows)]

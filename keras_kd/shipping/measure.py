@@ -1,8 +1,9 @@
 """Run several models over the same data, and compare them."""
 
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 from keras import tree
@@ -12,21 +13,26 @@ from keras_kd.common.checks import check_choice
 from keras_kd.common.types import Tap, Task, Tree
 from keras_kd.losses.logits import IMPOSSIBLE, same_classes
 from keras_kd.objective import reduction
+from keras_kd.probing.records import TapInfo
 from keras_kd.probing.tasks import TASKS, decide_task, ignored_class
 from keras_kd.shipping.candidate import Candidate
 from keras_kd.shipping.comparison import Comparison
 from keras_kd.shipping.costs import costs
+from keras_kd.shipping.keras_metrics import KerasMetrics
 from keras_kd.shipping.label_reader import LabelReader
+from keras_kd.shipping.similarity import WIDEST, SimilarityTally
 from keras_kd.shipping.tally import Tally
+from keras_kd.teachers.external import kinds
 
 _VALUES_AT_ONCE = 2**16  # Figures are computed in float64, on a part of a batch at a time.
 
 
 def compare(
-    models: Mapping[str, keras.Model],
+    models: Mapping[str, kinds.AnyModel | str | os.PathLike | Callable],
     x: Tree,
     y: Tree = None,
     *,
+    metrics: Sequence[Any] | None = None,
     task: Task | None = None,
     output: Tap = None,
     class_names: Sequence[str] | None = None,
@@ -38,10 +44,12 @@ def compare(
     """Measures each model's size, speed and quality, with the first as the reference.
 
     Args:
-        models: Each model by its name.
+        models: Each model by its name. Like a teacher, it may be a Keras model, a file's path, a
+            function, or one of `kd.teachers`. Each is timed in its own runtime.
         x: Arrays, or any Keras data source, whose sample weights count. It is read once.
         y: With arrays, the labels, if there are any. Negative class numbers and empty one-hot
             rows are left out.
+        metrics: Keras's metrics or their names, to compute on the labels and each model's output.
         task: `"softmax"`, `"sigmoid"` or `"regression"`. By default it follows from the models'
             heads, their compiled losses, or the first batch's labels. Where nothing shows that
             the outputs score classes, they are compared as plain values.
@@ -61,13 +69,15 @@ def compare(
     accuracy = comparison.to_dict()["student"]["accuracy"]
     ```
     """
-    named = isinstance(models, Mapping) and models
-    if not (named and all(isinstance(model, keras.Model) for model in models.values())):
-        raise TypeError(f"`models` must map names to Keras models. Received: models={models!r}")
+    if not (isinstance(models, Mapping) and models):
+        raise TypeError(f"`models` must map names to models. Received: models={models!r}")
+    if not isinstance(metrics, list | tuple | None):
+        raise TypeError(f"`metrics` must be a list of Keras metrics. Received: metrics={metrics!r}")
+    given = {name: kinds.as_teacher(f"models[{name!r}]", model) for name, model in models.items()}
     check_choice("task", task, (None, *TASKS))
     run = None
     for batch in batches(x, y, batch_size, steps, verbose):
-        run = run or _Run(models, batch, task, output, class_names, ignore_class)
+        run = run or _Run(given, batch, metrics or (), task, output, class_names, ignore_class)
         run.add(*batch)
     assert run is not None  # No batches would have raised.
     return run.result()
@@ -78,23 +88,30 @@ class _Run:
 
     def __init__(
         self,
-        models: Mapping[str, keras.Model],
+        models: Mapping[str, kinds.AnyModel],
         batch: Tree,
+        metrics: Sequence[Any],
         task: Task | None,
         output: Tap,
         class_names: Sequence[str] | None,
         ignore_class: int | None,
     ) -> None:
         self._models, self._first = models, batch[0]
-        self._candidates = [
-            Candidate(name, model, output, batch[0]) for name, model in models.items()
-        ]
+        stored = {key for model in models.values() for key in kinds.stored_keys(model)}
+        self._candidates = [Candidate(*entry, stored, output, batch[0]) for entry in models.items()]
         outputs = [candidate.output for candidate in self._candidates]
-        if not all(same_classes(outputs[0].shape, x.shape) for x in outputs):
-            shapes = {name: x.shape for name, x in zip(models, outputs, strict=True)}
-            raise ValueError(f"All `models` must have outputs of one shape. Received: {shapes}")
         self._output, widths = outputs[0], {x.shape[-1] or 1 for x in outputs}
-        if len(widths) > 1:
+        labelled = any(part is not None for part in tree.flatten(batch[1]))
+        if metrics and not labelled:
+            raise ValueError("`metrics` need labels. Pass `y`, or batches of `(x, y)`.")
+        embeddings = not labelled and _may_be_embeddings(outputs, task)
+        if not (embeddings or all(same_classes(outputs[0].shape, x.shape) for x in outputs)):
+            shapes = {name: x.shape for name, x in zip(models, outputs, strict=True)}
+            raise ValueError(
+                "All `models` must have outputs of one shape. Only embeddings, which come without "
+                f"labels, may have any widths from 2 to {WIDEST}. Received: {shapes}"
+            )
+        if len(widths) > 1 and not embeddings:
             task = "softmax"
         known = task or decide_task(outputs)
         task = known or decide_task(outputs, labels=self._own(batch[1])) or "regression"
@@ -102,10 +119,12 @@ class _Run:
         self._binary = 1 in widths and task != "regression"
         self._task: Task = "sigmoid" if self._binary else task
         tallied: Task = "softmax" if self._binary else task
-        self._tallies = [Tally(tallied) for _ in models]
+        self._tallies = [Tally(tallied, of_sequences=len(outputs[0].shape) == 3) for _ in models]
+        self._similarities = [SimilarityTally() for _ in models if embeddings]
+        self._metrics = [KerasMetrics(metrics) for _ in models if metrics]
         self._classes = classes = 2 if self._binary else max(widths)
         if ignore_class is None:
-            compiled = [ignored_class(*pair) for pair in zip(models.values(), outputs, strict=True)]
+            compiled = [ignored_class(x.pipeline.model, x.output) for x in self._candidates]
             ignore_class = next((x for x in compiled if x is not None), None)
         self._labels = LabelReader(self._output, tallied, classes, ignore_class, known is None)
         self._class_names = class_names
@@ -128,10 +147,15 @@ class _Run:
             rows, truth = counted[start : start + size], None
             if labels is not None:
                 truth, labelled = self._labels.read(labels[rows])
+                weights[rows[~labelled]] = 0
                 rows, truth = rows[labelled], truth[labelled]
             part = [self._checked(*pair, rows) for pair in zip(self._models, scores, strict=True)]
             for tally, own in zip(self._tallies, part, strict=True):
                 tally.add(own, part[0], truth, weights[rows])
+            for similarity, own in zip(self._similarities, part, strict=False):
+                similarity.add(own, part[0], weights[rows])
+        for metrics, answer in zip(self._metrics, answers, strict=False):
+            metrics.add(y, answer.raw, weights.reshape(answer.scores.shape[:-1]))
 
     def result(self) -> Comparison:
         self._labels.check_signs()
@@ -140,11 +164,15 @@ class _Run:
                 "No row of the data counts: each has a weight of 0, is masked, or has no label."
             )
         figures: dict[str, dict] = {}
-        prices = costs(list(self._models.values()), self._first)
+        prices = costs(self._candidates, self._first)
         for name, price, tally in zip(self._models, prices, self._tallies, strict=True):
             figures[name] = price | tally.figures()
             if recalls := tally.recalls():
                 figures[name]["recall"] = recalls
+        for own, similarity in zip(figures.values(), self._similarities, strict=False):
+            own |= similarity.figures()
+        for own, metrics in zip(figures.values(), self._metrics, strict=False):
+            own |= {f"{k}_metric" if k in own else k: x for k, x in metrics.figures().items()}
         return Comparison(figures, self._class_names)
 
     def _checked(self, name: str, scores: np.ndarray, rows: np.ndarray) -> np.ndarray:
@@ -167,3 +195,10 @@ class _Run:
                 f"The labels or weights have no entry for the output '{self._output.name}'."
             )
         return None if own is None else np.asarray(own)
+
+
+def _may_be_embeddings(outputs: Sequence[TapInfo], task: Task | None) -> bool:
+    positions = tf.TensorShape(outputs[0].shape[:-1])
+    fit = all(1 < (x.shape[-1] or 0) <= WIDEST for x in outputs)
+    fit &= all(positions.is_compatible_with(x.shape[:-1]) for x in outputs)
+    return fit and (task or decide_task(outputs)) in (None, "regression")

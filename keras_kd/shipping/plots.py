@@ -55,7 +55,7 @@ def plot_comparison(
 ) -> Any:
     """Each model's latency and `quality`, and the gaps in recall if there are any."""
     figure, panels = _panels(1 + bool(gaps), width=5.0, height=3.8)
-    axes, colours = panels[0], {name: f"C{index}" for index, name in enumerate(points)}
+    axes, colours = panels[0], {name: f"C{index}" for index, name in enumerate({**points, **gaps})}
     dots = [axes.scatter(*point, s=60, color=colours[name]) for name, point in points.items()]
     names = list(map(_label, points))
     legend = figure.legend(dots, names, loc="outside upper center", ncols=4, frameon=False)

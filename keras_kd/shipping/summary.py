@@ -13,6 +13,7 @@ from keras_kd.losses.default import Default, RawOutputs
 from keras_kd.objective.auto_weights import is_auto
 from keras_kd.objective.terms import Term
 from keras_kd.probing import taps
+from keras_kd.teachers.external.base import External
 from keras_kd.training.plan import TrainingPlan
 from keras_kd.training.setup import Setup
 
@@ -24,6 +25,8 @@ def describe(setup: Setup, plan: TrainingPlan | None, x: Tree) -> str:
         [role, model.name, f"{model.count_params():,}" if taps.is_built(model) else "?"]
         for role, model in setup.models.items()
     ]
+    if isinstance(given := setup.teacher.given, External):
+        sizes[0][1:] = given.name, "?"
     rows: list[list] = []
     for loss, found in zip(setup.losses, setup.auto_weights.values, strict=True):
         own = [term for term in terms if term.loss is loss]
@@ -57,10 +60,11 @@ def describe(setup: Setup, plan: TrainingPlan | None, x: Tree) -> str:
 def _terms_before_training(setup: Setup, x: Tree) -> Sequence[Term]:
     """For inputs like `x`, or else like the student's own. Without either there are none."""
     if x is not None:
-        (x,) = as_tensors((x,))
-    elif not (setup.teacher.preprocesses or setup.student.preprocesses):
-        x = taps.declared_inputs(setup.student.model)
-    return [] if x is None else setup.build(any_batch_like(x))
+        return setup.build_on(as_tensors((x,))[0])
+    if setup.teacher.needs_rows or setup.teacher.preprocesses or setup.student.preprocesses:
+        return []
+    declared = taps.declared_inputs(setup.student.model)
+    return [] if declared is None else setup.build(any_batch_like(declared))
 
 
 def _shapes(terms: Sequence[Term]) -> list[list[str]]:

@@ -12,8 +12,8 @@ _BINS = 15
 class Tally:
     """Weighted sums over rows. A row is an example, or one position of it."""
 
-    def __init__(self, task: str) -> None:
-        self._task = task
+    def __init__(self, task: str, of_sequences: bool) -> None:
+        self._task, self._of_sequences = task, of_sequences
         self._sums: dict[str, Any] = collections.defaultdict(float)
 
     @property
@@ -31,6 +31,8 @@ class Tally:
         if self._task != "regression":
             self._add_decisions(self._log_p(scores), self._log_p(reference), y, weights)
             return
+        if scores.shape != reference.shape:  # Embeddings of two widths.
+            return
         # Both may have ruled a class out with -inf.
         gaps = np.subtract(scores, reference, out=np.zeros_like(scores), where=scores != reference)
         means = {"distance": gaps**2}
@@ -44,6 +46,9 @@ class Tally:
             sums["calibration_error"] = np.abs(sums["bins"]).sum()
         keys = "accuracy", "agreement", "kl", "calibration_error", "mae", "rmse", "distance"
         means = {key: float(sums[key] / sums["weight"]) for key in keys if key in sums}
+        if "surprise" in sums:
+            with np.errstate(over="ignore"):
+                means["perplexity"] = float(np.exp(sums["surprise"] / sums["weight"]))
         return {k: mean**0.5 if k in ("rmse", "distance") else mean for k, mean in means.items()}
 
     def recalls(self) -> dict[int, float]:
@@ -68,6 +73,8 @@ class Tally:
             return
         right, confidence = top == y, np.exp(log_q.max(axis=-1))
         self._add_means({"accuracy": right}, weights)
+        if self._of_sequences and self._task == "softmax":
+            self._add_means({"surprise": -np.take_along_axis(log_q[:, 0], y, axis=1)}, weights)
         bins = np.minimum(confidence * _BINS, _BINS - 1).astype(int)
         excess = (confidence - right) * weights[:, None] / top.shape[1]
         self._sums["bins"] += np.bincount(bins.ravel(), excess.ravel(), _BINS)

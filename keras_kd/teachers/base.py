@@ -18,13 +18,22 @@ class Fingerprinter(abc.ABC):
     """Tells the cache whose targets it holds."""
 
     @property
+    def is_opaque(self) -> bool:
+        """Whether the teacher can only be told from another by asking it."""
+        return False
+
+    @property
     @abc.abstractmethod
-    def nbytes(self) -> int:
+    def nbytes(self) -> float:
         """How much a fingerprint has to read."""
 
     @abc.abstractmethod
     def __call__(self, often: bool) -> str:
         """A string that changes whenever the targets could. `often` is for one at every step."""
+
+    @abc.abstractmethod
+    def still_applies(self) -> bool:
+        """Whether the teacher still runs as it was fingerprinted. It is asked for every batch."""
 
     @abc.abstractmethod
     def check_rows(self, inputs: Tree, targets: Tree) -> None:
@@ -36,8 +45,23 @@ class Teacher(abc.ABC):
 
     @property
     @abc.abstractmethod
-    def model(self) -> Any:
+    def given(self) -> Any:
         """What the user gave as the teacher."""
+
+    @property
+    @abc.abstractmethod
+    def saved_model(self) -> keras.Model:
+        """Whose weights are saved with the Distiller. It is empty for an external teacher."""
+
+    @property
+    @abc.abstractmethod
+    def stored_keys(self) -> Collection[str]:
+        """The entries of `x` that are its answers, and not the student's input."""
+
+    @property
+    @abc.abstractmethod
+    def needs_rows(self) -> bool:
+        """Whether it can only be traced after `meet`."""
 
     @property
     @abc.abstractmethod
@@ -57,6 +81,10 @@ class Teacher(abc.ABC):
     @abc.abstractmethod
     def separate_copy(self) -> "Teacher":
         """The same teacher, sharing no layer with anything."""
+
+    @abc.abstractmethod
+    def meet(self, x: Tree) -> None:
+        """Shows it a real batch."""
 
     @abc.abstractmethod
     def trace(self, taps: Iterable[Tap], x_spec: Tree, dtype: str | None) -> "TeacherPass":
@@ -98,8 +126,17 @@ class TeacherPass(abc.ABC):
     def inputs(self, x: Tree) -> Tree:
         """What `answers` takes, and what the cache goes by, from the batch's `x`."""
 
+    @property
+    def consults(self) -> bool:
+        """Whether `consult` does anything."""
+        return False
+
+    def consult(self, inputs: Tree) -> Tree:
+        """The part of the pass that runs outside TensorFlow. No graph can hold it."""
+        return None
+
     @abc.abstractmethod
-    def answers(self, inputs: Tree) -> TapValues:
+    def answers(self, inputs: Tree, consulted: Tree) -> TapValues:
         """The values at its taps, eagerly or in the caller's graph."""
 
     @abc.abstractmethod

@@ -24,6 +24,11 @@ class Composite(keras.Model):
         """What `__init__` needs to make this model again, besides its name."""
         raise NotImplementedError
 
+    @property
+    def members_on_input(self) -> list[keras.Model]:
+        """The models inside that always get the whole batch."""
+        return []
+
     def declare_inputs_of(self, inner: keras.Model) -> None:
         """Takes on the inputs that `inner` declares, if any, which builds and checks the model."""
         declared = taps.declared_inputs(inner)

@@ -1,6 +1,7 @@
 """Several models as one teacher (Hinton, Vinyals and Dean 2015)."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -11,9 +12,12 @@ from keras_kd.common.checks import check_choice
 from keras_kd.common.private_api import attach_mask, mask_of
 from keras_kd.common.types import Tensor, Tree
 from keras_kd.probing.heads import Head
+from keras_kd.probing.preprocessing import Pipeline
 from keras_kd.probing.tasks import TASKS, decide_task
 from keras_kd.probing.votes import Votes, attach_votes, mix
 from keras_kd.teachers.composite import Composite
+from keras_kd.teachers.external.base import StandIn
+from keras_kd.teachers.external.kinds import AnyModel, as_teacher, hosts, model_of, stored_keys
 from keras_kd.teachers.scores import Scores
 
 
@@ -26,6 +30,7 @@ class Ensemble(Composite):
 
     Args:
         members: Models with the same input and one output each, of logits or probabilities.
+            Each may be anything that a Distiller takes as its teacher.
         member_weights: A number of at least 0 for each member. Only their ratios count.
         mean: `"arithmetic"`, or `"geometric"` for the softmax of the mean logits.
         task: `"softmax"` for one class out of several, `"sigmoid"` for independent labels, or
@@ -45,7 +50,7 @@ class Ensemble(Composite):
 
     def __init__(
         self,
-        members: Sequence[keras.Model],
+        members: Sequence[AnyModel | str | os.PathLike | Callable],
         member_weights: Sequence[float] | None = None,
         mean: str = "arithmetic",
         *,
@@ -56,18 +61,33 @@ class Ensemble(Composite):
         if not isinstance(members, list | tuple) or not members:
             raise ValueError(f"`members` must be a list of models. Received: members={members!r}")
         super().__init__(name, trainable)
-        self._scores = [Scores(model, f"member_{i}") for i, model in enumerate(members)]
+        named = {f"member_{i}": member for i, member in enumerate(members)}
+        self._scores = [Scores(model_of(as_teacher(name, x)), name) for name, x in named.items()]
         self.member_weights = _shares(member_weights, len(members))
         self.mean = check_choice("mean", mean, ("arithmetic", "geometric"))
         self.task = check_choice("task", task, (None, *TASKS))
-        self.declare_inputs_of(members[0])
+        if not (hosts(self) or stored_keys(self)):
+            self.declare_inputs_of(self._scores[0].model)
 
     @property
-    def members(self) -> list[keras.Model]:
+    def members(self) -> list[AnyModel]:
+        return [x.source if isinstance(x, StandIn) else x for x in self.members_on_input]
+
+    @property
+    def members_on_input(self) -> list[keras.Model]:
         return [scores.model for scores in self._scores]
 
+    @property
+    def run_eagerly(self) -> bool:
+        """Functions and files run outside any graph."""
+        return super().run_eagerly or bool(hosts(self))
+
+    @run_eagerly.setter
+    def run_eagerly(self, value: bool) -> None:
+        keras.Model.run_eagerly.fset(self, value)
+
     def call(self, inputs: Tree, training: bool = False) -> Tensor:
-        answers = [scores(inputs, training=training) for scores in self._scores]
+        answers = [x(self._inputs_of(x.model, inputs), training=training) for x in self._scores]
         task, assumed = self._settle_task()
         kind = "values" if task == "regression" else "logits"
         stacked = ops.stack([answer[kind] for answer in answers], axis=-2)
@@ -80,6 +100,10 @@ class Ensemble(Composite):
         masks = [mask_of(answer[kind]) for answer in answers]
         attach_mask(output, next((mask for mask in masks if mask is not None), None))
         return output
+
+    def _inputs_of(self, member: keras.Model, inputs: Tree) -> Tree:
+        hidden = () if stored_keys(member) else stored_keys(self)
+        return Pipeline(member, hidden=hidden).visible(inputs)
 
     def _settle_task(self) -> tuple[str, bool]:
         """The task, and whether it is only assumed."""

@@ -14,6 +14,7 @@ from keras_kd.probing.preprocessing import Pipeline
 from keras_kd.probing.probe import ModelPass, ModelProbe
 from keras_kd.probing.records import TapInfo, TapTable
 from keras_kd.probing.tasks import compiled_task
+from keras_kd.teachers.external.kinds import meet
 
 
 class Scores(keras.Layer):
@@ -33,13 +34,13 @@ class Scores(keras.Layer):
     @property
     def info(self) -> TapInfo:
         """What the first call showed of the model's output."""
-        names = self._table.output_names if self._table else []
-        if not self._table or len(names) != 1:
+        if not (output := self._table and self._table.main_output):
+            names = self._table.output_names if self._table else []
             raise ValueError(
                 f"`{self.name}` must have one output. Cut it down with `keras.Model(inputs, "
                 f"output)`. Received: {names}"
             )
-        (output,) = self._table.outputs  # The model may have been compiled since.
+        # The model may have been compiled since.
         return dataclasses.replace(output, compiled_task=compiled_task(self.model, output))
 
     @property
@@ -53,6 +54,7 @@ class Scores(keras.Layer):
     def call(self, inputs: Tree, training: bool = False) -> dict[str, Tensor]:
         pipeline = Pipeline(self.model)
         if self._table is None and tf.executing_eagerly():  # Only a graph shows the head.
+            meet(self.model, inputs)
             self._table = ModelProbe.trace(self.name, pipeline, [], spec_of(inputs)).table
         result = ModelPass(self.model, pipeline.inputs(inputs, training), [], training, self._table)
         self._table = self._table or result.describe(self.name)

@@ -64,7 +64,10 @@ def answers_match(first: Tree, second: Tree, tolerance: float) -> bool:
 
     A logit that rules its class out is no measure for the others.
     """
-    for a, b in zip(tree.flatten(first), tree.flatten(second), strict=True):
+    first, second = tree.flatten(first), tree.flatten(second)
+    if len(first) != len(second):
+        return False
+    for a, b in zip(first, second, strict=True):
         if a.shape != b.shape:
             return False
         if a.dtype.is_floating:  # Top classes may swap on a tie, but follow from these.

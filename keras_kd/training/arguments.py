@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+from keras import tree
 
 from keras_kd import distribute
 from keras_kd.common import repairs
@@ -14,24 +15,25 @@ from keras_kd.common.private_api import Compiled
 from keras_kd.common.types import Tree
 from keras_kd.losses import DistillationLoss
 from keras_kd.losses.default import Default
+from keras_kd.objective.terms import Term
+from keras_kd.teachers.cache.store import TeacherCache
+from keras_kd.teachers.external import kinds
 from keras_kd.teachers.keras_model import NoTeacher
 from keras_kd.training.setup import Setup
 
 RESERVED_LOGS = ("loss", "student_loss", "agreement")
 
 
-def check_models(teacher: Any, student: Any) -> None:
+def check_models(teacher: keras.Model, student: Any) -> None:
     if keras.backend.backend() != "tensorflow":
         raise RuntimeError(
             "keras_kd needs Keras's TensorFlow back end: set KERAS_BACKEND=tensorflow before "
             f"importing Keras. Received: '{keras.backend.backend()}'"
         )
-    for name, model in ("teacher", teacher), ("student", student):
-        if not isinstance(model, keras.Model):
-            raise TypeError(
-                f"`{name}` must be a `keras.Model` of Keras 3. One of `tf_keras` can be exported, "
-                f"and loaded with `keras.layers.TFSMLayer`. Received: {name}={model!r}"
-            )
+    if not isinstance(student, keras.Model):
+        raise TypeError(
+            f"`student` must be a `keras.Model` of Keras 3. Received: student={student!r}"
+        )
     if teacher is student:
         raise ValueError(
             f"`teacher` and `student` are the same model, '{teacher.name}'. Make the student with "
@@ -66,12 +68,30 @@ def _check_nothing_shared(teacher: keras.Model, student: keras.Model) -> None:
             )
 
 
+def check_cache(teacher: kinds.AnyModel, cache: TeacherCache) -> None:
+    if cache.folder:
+        kinds.check_versions(teacher)
+
+
+def check_layout(teacher: kinds.AnyModel, terms: Sequence[Term]) -> None:
+    """Raises if a function's or a file's map may have its channels first, as PyTorch's do."""
+    if all(host.data_format for host in kinds.hosts(teacher)):
+        return
+    for tap in tree.flatten([term.teacher for term in terms]):
+        if len(tap.shape) > 3 and tap.shape[1] != tap.shape[2]:  # Only a square map shows it.
+            raise ValueError(
+                f"The teacher's '{tap.name}' may have its channels first or last. Say which, with "
+                "the `data_format` of `kd.teachers.Function` or `kd.teachers.File`. Received: a "
+                f"map of shape {tap.shape}"
+            )
+
+
 def check_preprocessing(name: str, value: Any) -> None:
     if value is not None and not callable(value):
         raise TypeError(f"`{name}` must be a function, a layer or None. Received: {name}={value!r}")
 
 
-def named_losses(given: Any, teacher: keras.Model) -> list[DistillationLoss]:
+def named_losses(given: Any, teacher: kinds.AnyModel) -> list[DistillationLoss]:
     """The losses as a list, with repeated names numbered so that each has its own log."""
     if given is None:
         return [Default()]
@@ -132,5 +152,5 @@ def _check_validation_labels(data: Any) -> None:
         check_labels(
             keras.utils.unpack_x_y_sample_weight(source.element_spec)[1], "`validation_data`"
         )
-    elif all(hasattr(leaf, "shape") for leaf in keras.tree.flatten(source)):
+    elif all(hasattr(leaf, "shape") for leaf in tree.flatten(source)):
         check_labels(y, "`validation_data`")

@@ -9,7 +9,10 @@ from keras import tree
 
 from keras_kd import distribute
 from keras_kd.common.private_api import EpochData, global_seed
+from keras_kd.common.rows import count_rows, take_rows
 from keras_kd.common.types import Strategy, Tree
+
+_KEPT_ROWS = 8
 
 
 class DataMemory:
@@ -18,6 +21,7 @@ class DataMemory:
     def __init__(self) -> None:
         self.seed: int | None = None
         self.x_spec: Tree = None  # Fits every batch so far, and is what an export takes.
+        self.rows: Tree = None  # A few real ones, on which to check an export. Never saved.
         self._order_check: distribute.OrderCheck | None = None
 
     def see_inputs(self, x: Tree) -> None:
@@ -30,6 +34,9 @@ class DataMemory:
             pairs = zip(specs, tree.flatten(self.x_spec), strict=True)
             specs = [new.most_specific_common_supertype([old]) or new for new, old in pairs]
         self.x_spec = tree.pack_sequence_as(x, specs)
+        real = all(isinstance(t, tf.Tensor) and not tf.is_symbolic_tensor(t) for t in leaves)
+        if real and self.rows is None and count_rows(x):
+            self.rows = take_rows(x, slice(_KEPT_ROWS))
 
     def order(self, data: EpochData, strategy: Strategy, steps: Callable[[], int]) -> None:
         """Gives each epoch an order that follows from the seed and the `steps` before it.

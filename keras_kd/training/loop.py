@@ -21,6 +21,7 @@ class Run(NamedTuple):
     steps: float = 1  # In a pass, at most.
     kind: Literal["fit", "evaluate", "one step"] = "one step"
     validates: bool = False
+    may_resume: bool = False
 
 
 class ReplicaBatch(tuple):

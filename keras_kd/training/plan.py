@@ -49,6 +49,7 @@ class TrainingPlan:
     def __init__(self, setup: Setup, batch: Tree) -> None:
         x, y, _ = unpack_x_y_sample_weight(batch)
         schedules.check_alpha(setup.alpha)
+        arguments.check_cache(setup.teacher.given, setup.cache)
         PaddingInputs(x, setup.student.model).check()
         teacher, student = _probe_models(setup, x)
         self.setup, self._teacher, self._student = setup, teacher, student
@@ -200,8 +201,10 @@ class TrainingPlan:
 
 def _probe_models(setup: Setup, x: Tree) -> tuple[TeacherPass, ModelProbe]:
     """Both models, with the heads known of all taps that may score classes."""
+    setup.teacher.meet(x)
     teacher, student = setup.trace(spec_of(x))
     terms = pair_taps(setup.losses, teacher.table, student.table)
+    arguments.check_layout(setup.teacher.given, terms)
     labelled = setup.compiled.has_loss or overrides_loss(setup.student.model)
     outputs_count = labelled or any(term.reads_scores for term in terms)
     scored = []

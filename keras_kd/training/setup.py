@@ -11,7 +11,7 @@ from keras_kd import distribute
 from keras_kd.common.interception import all_layers
 from keras_kd.common.private_api import Compiled
 from keras_kd.common.schedules import Schedulable
-from keras_kd.common.specs import can_build_on
+from keras_kd.common.specs import any_batch_like, can_build_on
 from keras_kd.common.types import Logs, Strategy, Tree
 from keras_kd.losses import DistillationLoss
 from keras_kd.objective.auto_weights import AutoWeights
@@ -49,7 +49,7 @@ class Setup:
 
     @property
     def models(self) -> dict[str, keras.Model]:
-        return {"teacher": self.teacher.model, "student": self.student.model}
+        return {"teacher": self.teacher.saved_model, "student": self.student.model}
 
     @property
     def layers(self) -> list[keras.Layer]:
@@ -83,7 +83,14 @@ class Setup:
             teacher, student = self.trace(x_spec)
             return [term.built() for term in pair_taps(self.losses, teacher.table, student.table)]
 
+    def build_on(self, x: Tree) -> list[Term]:
+        """`build`, from a real batch."""
+        self.teacher.meet(x)
+        return self.build(any_batch_like(x))
+
     def can_build_on(self, x_spec: Tree) -> bool:
+        if self.teacher.needs_rows:
+            return False
         every_size = not all(map(is_built, self.models.values()))
         return all(can_build_on(spec, every_size) for spec in tree.flatten(x_spec))
 

@@ -47,6 +47,10 @@ def any_run_between_steps(given: Any) -> bool:
     return not all(getattr(hook, "__func__", None) in _STOCK_HOOKS for hook in hooks)
 
 
+def any_restores(given: Any) -> bool:
+    return any(isinstance(x, keras.callbacks.BackupAndRestore) for x in _listed(given))
+
+
 def _listed(callbacks: Any) -> list[Callback]:
     if isinstance(callbacks, CallbackList):
         return callbacks.callbacks

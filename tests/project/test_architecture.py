@@ -18,7 +18,7 @@ LEVELS = [
     ["teachers"],
     ["probing"],
     ["losses"],
-    ["distribute"],
+    ["distribute", "runtimes"],
     ["common"],
 ]
 DEPTH = {place: depth for depth, places in enumerate(LEVELS) for place in places}

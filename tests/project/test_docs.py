@@ -15,7 +15,7 @@ import keras_kd as kd
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PUBLIC = {
     name: thing
-    for module in (kd, kd.callbacks, kd.losses, kd.specialists)
+    for module in (kd, kd.callbacks, kd.losses, kd.specialists, kd.teachers)
     for name in module.__all__
     if callable(thing := getattr(module, name))
 }

@@ -145,7 +145,10 @@ def test_padding_ignored_labels_and_weights():
         for model in (teacher, student)
     )
     data = tf.data.Dataset.from_tensor_slices((tokens, y, weights)).batch(8)
-    assert_close(quality(teacher, student, data), expected_for(p, q, y.ravel().repeat(counts)))
+    labels = y.ravel().repeat(counts)
+    perplexity = np.exp(-np.log(q[np.arange(len(q)), labels]).mean())
+    expected = expected_for(p, q, labels) | {"perplexity": perplexity}
+    assert_close(quality(teacher, student, data), expected)
 
 
 def two_heads(seed):
@@ -201,7 +204,7 @@ def test_the_summary_before_and_after_training():
     ("call", "message"),
     [
         (lambda: kd.compare([mlp(1)], X), "`models` must map names"),
-        (lambda: compare(mlp(1), mlp(2, classes=3), X), r"'student': \(None, 3\)"),
+        (lambda: compare(mlp(1), mlp(2, classes=3), X, Y), r"'student': \(None, 3\)"),
         (lambda: compare(mlp(1), mlp(2), X, Y[:9]), "same length"),
         (lambda: compare(mlp(1), mlp(2), X, Y + 1), "may go up to 4.*Received: 5"),
         (lambda: compare(mlp(1), mlp(2), X, X), "does not fit"),

@@ -11,8 +11,8 @@ from helpers import CLASSES, assert_close, chain, cnn, compiled, feature, fit, l
 from keras import layers
 
 import keras_kd as kd
-from keras_kd.teachers import folding
 from keras_kd.teachers.cache.source import TargetSource
+from keras_kd.teachers.passes import folding
 
 IMAGES = normal(12, 8, 8, 3)
 

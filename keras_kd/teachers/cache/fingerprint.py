@@ -54,6 +54,10 @@ class GraphFingerprint:
         return tf.concat([tf.zeros((1, 8), tf.uint8), *digests], axis=0)
 
 
+def state_digest(weights: Sequence[Any]) -> bytes:
+    return b"".join(tf.fingerprint(tf.expand_dims(x, 0)).numpy().tobytes() for x in weights)
+
+
 def _state_readers(traced: Any) -> list[Callable[[], Tensor]]:
     variables = {}
     for variable in traced.variables:

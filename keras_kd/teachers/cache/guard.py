@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from keras_kd.common.rows import take_rows
 from keras_kd.common.types import Tree
 from keras_kd.probing.records import TapValues
 from keras_kd.teachers.base import Fingerprinter, TeacherPass, UnsafeToCache
@@ -30,6 +31,11 @@ class SectionGuard:
         self._section: Section | None = None
         self._verified = self._at_each_step = self._caught_up = False
         self._wasted_fills, self._hits_at_opening, self._stored_batches = 0, -1, 0
+        self._hits_confirmed = False
+
+    @property
+    def is_opaque(self) -> bool:
+        return bool(self._fingerprinter and self._fingerprinter.is_opaque)
 
     def fingerprinter(self, inputs: Tree) -> Fingerprinter:
         if self._fingerprinter is None:
@@ -56,13 +62,19 @@ class SectionGuard:
         """Tests on ever fewer of the batches to be stored that their rows do not interact."""
         if self._fingerprinter and signature_of(inputs) == self._traced_signature:
             self._stored_batches += 1
-            if self._stored_batches.bit_count() == 1 and not self._teacher.is_stale(thorough=False):
+            if self._stored_batches.bit_count() == 1 and self._fingerprinter.still_applies():
                 self._fingerprinter.check_rows(inputs, targets)
+
+    def confirm_hits(self, inputs: Tree, targets: Tree, hits: Sequence[int]) -> None:
+        """Asks an opaque teacher about some rows that it has stored, once in each pass."""
+        if self._fingerprinter and self.is_opaque and hits and not self._hits_confirmed:
+            self._hits_confirmed = True
+            self._fingerprinter.check_rows(*take_rows((inputs, targets), hits))
 
     def put(self, keys: Sequence[int], rows: Sequence[bytes]) -> list[int]:
         """Stores rows that the teacher has just made. Returns the keys of those that it kept."""
         section = self._section
-        if section is None or self._teacher.is_stale(thorough=False):
+        if section is None or not (self._fingerprinter and self._fingerprinter.still_applies()):
             return []
         added = section.put(keys, rows)
         if section.shards and section.shards.flush_is_due:
@@ -70,10 +82,12 @@ class SectionGuard:
         return added
 
     def expect_new_data(self) -> None:
-        self._caught_up, self._wasted_fills = False, 0
+        self._caught_up, self._hits_confirmed, self._wasted_fills = False, False, 0
 
     def end_pass(self, flush: bool) -> Section | None:
         section, self._verified = self._section, False
+        if flush and self.is_opaque:
+            self._hits_confirmed, self._stored_batches = False, 0
         if section is not None:
             if section.shards and (flush or section.shards.flush_is_due):
                 self._flush(section)

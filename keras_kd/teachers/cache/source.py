@@ -5,6 +5,7 @@ import timeit
 import warnings
 from collections.abc import Callable, Sequence
 
+import tensorflow as tf
 from keras import tree
 
 from keras_kd import distribute
@@ -48,8 +49,10 @@ class TargetSource:
         self._preprocess = on_replicas(teacher.inputs, mode._replace(xla=False))
         # The fingerprint is that of a trace, so only a trace may fill the cache.
         eager = mode.eager and not self._caching
-        self._compute = on_replicas(self._targets, distribute.Mode(eager, self._xla))
-        self._uncached = on_replicas(self._targets, mode) if mode.eager else self._compute
+        self._compute = self._runner(on_replicas(self._targets, distribute.Mode(eager, self._xla)))
+        self._uncached = self._compute
+        if mode.eager:
+            self._uncached = self._runner(on_replicas(self._targets, mode))
         self._guard = SectionGuard(teacher, summarize, cache)
         self._codecs: dict[tuple, RowCodec] = {}
         self._pays_at_each_step: bool | None = None
@@ -59,7 +62,14 @@ class TargetSource:
 
     def live(self, x: Tree) -> Tree:
         """The targets for one replica, computed in the caller's own graph."""
-        return self._targets(self._teacher.inputs(x))
+        if self._teacher.consults and not tf.executing_eagerly():
+            raise ValueError(
+                "This teacher runs outside TensorFlow, so a traced `train_step` or `test_step` of "
+                "your own cannot run it. Override `transform_batch` in their place, or compile "
+                "with `run_eagerly=True`."
+            )
+        inputs = self._teacher.inputs(x)
+        return self._targets((inputs, self._teacher.consult(inputs)))
 
     def fetch(self, xs: Sequence[Tree], training: bool, may_have_changed: bool) -> Sequence[Tree]:
         """The targets for each local replica's `x`.
@@ -78,7 +88,7 @@ class TargetSource:
                 self._caching = False
                 self._guard.abandon()
                 self._report(f"off, because {reason}")
-                if self._cache.folder:
+                if self._cache.folder or self._guard.is_opaque:
                     warnings.warn(f"`teacher_cache` is {self._cache.status}.", stacklevel=2)
         return self._uncached(inputs)
 
@@ -104,8 +114,11 @@ class TargetSource:
             for watch in self._watches.values():
                 self._judge(watch, section)
 
-    def _targets(self, inputs: Tree) -> Tree:
-        return self._summarize(self._teacher.answers(inputs))
+    def _targets(self, arguments: tuple[Tree, Tree]) -> Tree:
+        return self._summarize(self._teacher.answers(*arguments))
+
+    def _runner(self, targets: Callable) -> Callable[[Sequence[Tree]], Sequence[Tree]]:
+        return lambda inputs: targets([(x, self._teacher.consult(x)) for x in inputs])
 
     def _report(self, status: str) -> None:
         self._cache.status = status + self._remark
@@ -199,6 +212,7 @@ class TargetSource:
         watch: RepeatWatch,
     ) -> Sequence[Tree]:
         """The targets from the rows that were found, and from the teacher for the rest."""
+        hits = [i for i, row in enumerate(found[0]) if row] if self._guard.is_opaque else []
         if any(None in own for own in found):
             missing = [[i for i, row in enumerate(own) if row is None] for own in found]
             computed = self._compute(list(map(self._subset, inputs, missing, map(len, found))))
@@ -208,7 +222,9 @@ class TargetSource:
                     self._store(section, [keys[replica][i] for i in indices], packed, watch)
                 for index, row in zip(indices, packed, strict=True):
                     found[replica][index] = row
-        return [codec.unpack(own) for own in found]
+        targets = [codec.unpack(own) for own in found]
+        self._guard.confirm_hits(inputs[0], targets[0], hits)
+        return targets
 
     def _subset(self, inputs: Tree, indices: list[int], size: int) -> Tree:
         # Every replica needs a row, and XLA compiles anew for every size.

@@ -1,0 +1,1 @@
+"""The ways in which a teacher's model is run."""
