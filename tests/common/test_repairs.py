@@ -5,7 +5,18 @@ import numpy as np
 import onnx
 import pytest
 import tensorflow as tf
-from helpers import CLASSES, assert_close, chain, compiled, fit, mirrored, mlp, normal
+from helpers import (
+    CLASSES,
+    assert_close,
+    chain,
+    compiled,
+    finish,
+    fit,
+    mirrored,
+    mlp,
+    normal,
+    start,
+)
 from keras import layers
 
 from keras_kd.common.private_api import mask_of
@@ -105,3 +116,9 @@ def test_each_replica_keeps_its_own_batch_statistics():
 
     tf.function(lambda: mirrored(2).run(step))()
     assert_close([copy[0] for copy in norm.moving_mean.value.values], [0.0, 1.0])
+
+
+@pytest.mark.slow
+def test_tf2onnx_has_no_rule_for_erfc():
+    script = "import tf2onnx; assert 'Erfc' not in str(tf2onnx.handler.tf_op.get_opsets())"
+    assert "Error" not in finish(start("-c", script))
