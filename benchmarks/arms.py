@@ -17,7 +17,7 @@ from unittest import mock
 import keras
 import numpy as np
 import tensorflow as tf
-from pairs import PAIRS, random_data
+from pairs import LANGUAGE_MODELS, PAIRS, random_data, random_text
 
 import keras_kd as kd
 from keras_kd.common.quiet import quietly
@@ -81,11 +81,12 @@ def _run(arm: Arm, epochs: int, pipe: Connection) -> None:
     if arm.without:
         name, result = SHORTCUTS[arm.without]
         mock.patch(f"keras_kd.{name}", lambda *_, **__: result).start()
-    pair = PAIRS[arm.pair]
+    pair = (PAIRS | LANGUAGE_MODELS)[arm.pair]
     student = pair.student()
-    teacher = None if arm.trainer == "alone" else pair.teacher()
+    teacher = None if arm.trainer == "alone" and not pair.tokens else pair.teacher()
     steps = pair.steps * arm.scale
-    x, y = random_data(student, steps * pair.batch)
+    rows = steps * pair.batch
+    x, y = random_text(rows, pair.tokens) if pair.tokens else random_data(student, rows)
     folder = tempfile.TemporaryDirectory()
     if arm.kind != KINDS[0]:
         teacher, x = _of_kind(arm.kind, teacher, x, Path(folder.name, f"teacher{arm.kind}"))
@@ -103,7 +104,10 @@ def _run(arm: Arm, epochs: int, pipe: Connection) -> None:
 
     wait_for_turn()
     model = _model(arm, teacher, student)
-    model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    keras.Model.compile(model, "adam", loss) if arm.trainer == "alone" else model.compile(
+        "adam", loss
+    )
     turn_taker = keras.callbacks.LambdaCallback(on_epoch_end=end_turn)
     model.fit(**data, epochs=epochs, shuffle=False, verbose=0, callbacks=[turn_taker])
     turns[-1] += time.perf_counter()

@@ -32,12 +32,12 @@ class Recipe:
     warp: bool = False  # Jitter, with a little rotation, scaling and shear.
     mixup: bool = False
     data: str = "all"  # "no-3s", "7s-and-8s" or "3-percent"
-    teachers: tuple["Recipe", ...] = ()
+    teachers: tuple[Recipe, ...] = ()
     trainer: str = "no labels"  # Or with labels, and all else by default: "ours" or "peer".
     temperature: float = 20.0  # Infinity stands for logit matching.
     seed: int = 0
 
-    def but(self, **changes: object) -> "Recipe":
+    def but(self, **changes: object) -> Recipe:
         return dataclasses.replace(self, **changes)
 
     @property

@@ -12,7 +12,7 @@ from keras import layers
 sys.path.append(str(Path(__file__).parent.parent / "examples"))
 from resnet import resnet
 
-VOCABULARY = 5000
+VOCABULARY, GPT2_VOCABULARY = 5000, 50257
 
 
 class Pair(NamedTuple):
@@ -20,6 +20,7 @@ class Pair(NamedTuple):
     student: Callable[[], keras.Model]
     batch: int
     steps: int  # In an epoch: enough for about a second of the student alone.
+    tokens: int = 0  # In a row of a language model.
 
 
 def mlp(width: int) -> keras.Model:
@@ -71,6 +72,32 @@ PAIRS = {
     ),
 }
 RESNETS = [name for name in PAIRS if name.startswith("resnet")]
+
+
+def distilgpt2() -> keras.Model:
+    import pretrained
+
+    model = pretrained.distilgpt2()
+    model.preprocessor = None
+    return model
+
+
+def small_gpt2() -> keras.Model:
+    from keras_hub import models
+
+    return models.GPT2CausalLM(models.GPT2Backbone(GPT2_VOCABULARY, 2, 2, 128, 512))
+
+
+# These need the `hub` extra.
+LANGUAGE_MODELS = {
+    f"{batch} x {tokens}": Pair(distilgpt2, small_gpt2, batch, steps, tokens)
+    for batch, tokens, steps in [(4, 256, 4), (8, 512, 1), (40, 256, 1)]
+}
+
+
+def random_text(rows: int, tokens: int) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    ids = np.random.default_rng(0).integers(GPT2_VOCABULARY, size=(rows, tokens + 1), dtype="int32")
+    return {"token_ids": ids[:, :-1], "padding_mask": np.ones((rows, tokens), bool)}, ids[:, 1:]
 
 
 def random_data(model: keras.Model, rows: int) -> tuple[np.ndarray, np.ndarray]:

@@ -7,11 +7,9 @@ Prints Markdown tables. Every figure is kept under --out, so run it again to go 
 import argparse
 import dataclasses
 import functools
-import json
 import multiprocessing
 import resource
 import time
-from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
@@ -71,7 +69,7 @@ def cifar(options: argparse.Namespace) -> Table:
     yield "Start", "Peak rate", "Before training", "Validation", f"After {setting.epochs} epochs"
     yield "Teacher", "", f"{accuracy(teacher, test):.1f}", "", ""
     for start, rate in CIFAR_ARMS:
-        figures = _kept(options, f"cifar, {start}, {rate}", run, start, rate)
+        figures = tables.kept(options, f"cifar, {start}, {rate}", run, start, rate)
         yield start, str(rate), *(f"{x:.1f}" for x in figures)
 
 
@@ -116,11 +114,13 @@ def sst2(options: argparse.Namespace) -> Table:
         "1",
         _shape(teacher),
         "",
-        f"{_kept(options, 'sst2', score, teacher):.1f}",
+        f"{tables.kept(options, 'sst2', score, teacher):.1f}",
         *[""] * 2,
     )
     for start, cost, steps in SST2_ARMS:
-        shape, *figures = _kept(options, f"sst2, {start}, {cost}, {steps}", run, start, cost, steps)
+        shape, *figures = tables.kept(
+            options, f"sst2, {start}, {cost}, {steps}", run, start, cost, steps
+        )
         yield start, str(cost), shape, str(steps), *[*(f"{x:.1f}" for x in figures), "", ""][:3]
 
 
@@ -152,7 +152,7 @@ def resnet18(options: argparse.Namespace) -> Table:
         "KL after",
     )
     for start in STARTS:
-        yield start, *(f"{x:.3g}" for x in _kept(options, f"resnet18, {start}", run, start))
+        yield start, *(f"{x:.3g}" for x in tables.kept(options, f"resnet18, {start}", run, start))
 
 
 def distilgpt2(options: argparse.Namespace) -> Table:
@@ -187,11 +187,11 @@ def distilgpt2(options: argparse.Namespace) -> Table:
     yield (
         "Teacher",
         _shape(teacher),
-        f"{_kept(options, 'distilgpt2', perplexity, teacher):,.0f}",
+        f"{tables.kept(options, 'distilgpt2', perplexity, teacher):,.0f}",
         "",
     )
     for start in STARTS:
-        shape, *figures = _kept(options, f"distilgpt2, {start}", run, start)
+        shape, *figures = tables.kept(options, f"distilgpt2, {start}", run, start)
         yield start, shape, *(f"{x:,.0f}" for x in figures)
 
 
@@ -200,7 +200,7 @@ def time_and_memory(options: argparse.Namespace) -> Table:
     yield "Teacher", "Seconds", "Peak GiB", "The student's speed-up, on 32 rows"
     for name in "ResNet-50", "DistilBERT":
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            figures = _kept(
+            figures = tables.kept(
                 options,
                 name,
                 lambda x: process.submit(_cost_of, x, options.data_dir).result(),
@@ -265,10 +265,7 @@ def _cost_of_half_the_blocks(study: Study) -> float:
 
 def _distil(distiller: kd.Distiller, batches: tf.data.Dataset, steps: int, rate: float) -> float:
     """Returns the CPU seconds."""
-    schedule = keras.optimizers.schedules.CosineDecay(
-        0.0, steps - steps // 10, warmup_target=rate, warmup_steps=steps // 10
-    )
-    distiller.compile(keras.optimizers.Adam(schedule, global_clipnorm=1.0))
+    distiller.compile(common.adam(rate, steps))
     start = time.process_time()
     distiller.fit(batches, shuffle=False, verbose=0)
     return time.process_time() - start
@@ -310,16 +307,6 @@ def _cost_of(name: str, data_dir: str | None) -> tuple[float, float, float]:
         {"old": teacher, "new": student}, tf.constant(x[:32]), verbose=False
     ).to_dict()
     return seconds, peak / 2**20, timed["new"]["throughput"] / timed["old"]["throughput"]
-
-
-def _kept(options: argparse.Namespace, name: str, measure: Callable, *arguments: Any) -> Any:
-    """The figures that an earlier run stored under this name, or else new ones."""
-    path = options.out / f"{name}.json"
-    if not path.exists():
-        text = json.dumps(measure(*arguments))
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text)
-    return json.loads(path.read_text())
 
 
 def main() -> None:

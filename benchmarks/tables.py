@@ -1,6 +1,7 @@
 """Print Markdown tables a row at a time, so that a long run shows what it has."""
 
 import argparse
+import json
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -37,3 +38,13 @@ def training_parser(description: str | None, out: str) -> argparse.ArgumentParse
     parser.add_argument("--out", type=Path, default=Path(out))
     parser.add_argument("--data-dir", help="the TFDS folder (default: $TFDS_DATA_DIR)")
     return parser
+
+
+def kept(options: argparse.Namespace, name: str, measure: Callable, *arguments: Any) -> Any:
+    """The figures that an earlier run stored under this name, or else new ones."""
+    path = options.out / f"{name}.json"
+    if not path.exists():
+        text = json.dumps(measure(*arguments))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    return json.loads(path.read_text())

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 
 import keras
 import numpy as np
+import scipy.stats
 import sklearn.datasets
 import tensorflow as tf
 from sklearn.model_selection import train_test_split
@@ -90,6 +92,26 @@ def load_digits(shape: tuple[int, ...], seed: int) -> tuple[Split, Split]:
     images = images.reshape(-1, *shape).astype("float32") / 16
     x, x_test, y, y_test = train_test_split(images, labels, train_size=1200, random_state=seed)
     return (x, y), (x_test, y_test)
+
+
+def passages(split: str, data_dir: str | None, limit: int | None) -> list[str]:
+    """Shakespeare, in runs of whole lines that fill about 64 of GPT-2's tokens."""
+    text = load_columns("tiny_shakespeare", split, data_dir)["text"][0].decode()
+    return re.findall(r"(?s).{170}.*?\n", text)[:limit]
+
+
+def sts_correlation(model: keras.Model, pairs: Mapping[str, np.ndarray]) -> float:
+    """Spearman's, of STS-B's scores with the cosines of the model's unit vectors."""
+    first, second = (model.predict(pairs[f"sentence{i}"].tolist(), verbose=0) for i in (1, 2))
+    return scipy.stats.spearmanr(np.sum(first * second, axis=1), pairs["label"]).statistic
+
+
+def adam(peak: float, steps: int) -> keras.Optimizer:
+    """With a warm-up and a cosine decay, as suits a pretrained transformer."""
+    rate = keras.optimizers.schedules.CosineDecay(
+        0.0, steps - steps // 10, warmup_target=peak, warmup_steps=steps // 10
+    )
+    return keras.optimizers.Adam(rate, global_clipnorm=1.0)
 
 
 def with_validation(train: Split, test: Split, share: float) -> dict[str, Split]:

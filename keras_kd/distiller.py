@@ -18,11 +18,13 @@ from keras_kd.common.batches import as_tensors
 from keras_kd.common.checks import check_choice
 from keras_kd.common.interception import all_layers
 from keras_kd.common.private_api import Compiled, EpochData, before_callbacks
-from keras_kd.common.specs import holds_strings, traced_spec
+from keras_kd.common.specs import has_labels, holds_strings, traced_spec
+from keras_kd.common.strings import with_text_as_tensors
 from keras_kd.common.types import Logs, Tree
+from keras_kd.data.generation import Generated
 from keras_kd.losses import DistillationLoss
 from keras_kd.objective.auto_weights import AutoWeights
-from keras_kd.probing.preprocessing import Pipeline, own_preprocessor
+from keras_kd.probing.preprocessing import Pipeline, Ready, own_preprocessor
 from keras_kd.shipping.export import export
 from keras_kd.shipping.summary import describe
 from keras_kd.teachers.base import Teacher
@@ -34,7 +36,7 @@ from keras_kd.training import arguments, saving, stock_callbacks
 from keras_kd.training.data_memory import DataMemory
 from keras_kd.training.loop import Loop, ReplicaBatch, Run
 from keras_kd.training.plan import Feed, TrainingPlan
-from keras_kd.training.setup import Setup
+from keras_kd.training.setup import Prepared, Setup
 
 _SERIALIZED = (
     "teacher",
@@ -226,13 +228,17 @@ class Distiller(keras.Model):
     ) -> History:
         """As `keras.Model.fit`. Labels are needed only for a compiled `loss` or `metrics`."""
         setup = self._setup()
-        y, validation_data = arguments.with_labels(
-            setup.compiled, y, sample_weight, validation_data
+        x, y, sample_weight, validation_data = with_text_as_tensors(
+            (x, y, sample_weight, validation_data)
         )
+        y, validation_data = arguments.with_labels(setup, y, sample_weight, validation_data)
+        resample = None
+        if isinstance(x, Generated):  # Keras would read it ahead, from the student as it was.
+            x, batch_size, resample = x.prompts, x.batch_size, x.continued
         validates = validation_data is not None or bool(validation_split)
         with (
             stock_callbacks.for_fit(callbacks, setup, lambda: self._plan, self) as prepared,
-            self._running("fit", callbacks, steps_per_epoch, validates),
+            self._running("fit", callbacks, steps_per_epoch, validates, resample),
         ):
             return super().fit(
                 x,
@@ -266,11 +272,42 @@ class Distiller(keras.Model):
         **kwargs: Any,
     ) -> Any:
         """As `keras.Model.evaluate`. `return_dict=True` names the terms."""
-        y, _ = arguments.with_labels(Compiled(self), y, sample_weight)
+        x, y, sample_weight = with_text_as_tensors((x, y, sample_weight))
+        y, _ = arguments.with_labels(self._setup(), y, sample_weight)
         with self._running("evaluate", callbacks, steps):
             return super().evaluate(
                 x, y, batch_size, verbose, sample_weight, steps, callbacks, return_dict, **kwargs
             )
+
+    def predict(
+        self,
+        x: Tree,
+        batch_size: int | None = None,
+        verbose: str | int = "auto",
+        steps: int | None = None,
+        callbacks: Sequence[Callback] | None = None,
+    ) -> Tree:
+        """As `keras.Model.predict`: the student's outputs, behind its preprocessing."""
+        return super().predict(self._for_keras(x), batch_size, verbose, steps, callbacks)
+
+    def predict_on_batch(self, x: Tree) -> Tree:
+        return super().predict_on_batch(self._for_keras(x))
+
+    def train_on_batch(
+        self,
+        x: Tree,
+        y: Tree = None,
+        sample_weight: Tree = None,
+        class_weight: Mapping[int, float] | None = None,
+        return_dict: bool = False,
+    ) -> Any:
+        batch = self._for_keras((x, y, sample_weight))
+        return super().train_on_batch(*batch, class_weight, return_dict)
+
+    def test_on_batch(
+        self, x: Tree, y: Tree = None, sample_weight: Tree = None, return_dict: bool = False
+    ) -> Any:
+        return super().test_on_batch(*self._for_keras((x, y, sample_weight)), return_dict)
 
     def transform_batch(self, data: Tree, training: bool) -> Tree:
         """Override this to change each batch before both models see it. The cache stays on.
@@ -450,6 +487,8 @@ class Distiller(keras.Model):
         if self._overrides("transform_batch"):
             with self.distribute_strategy.scope():
                 x_spec = traced_spec(transform, spec)[0]
+        if self._run.resample:  # These are only the prompts.
+            return
         self._see_inputs(x_spec)
         setup = self._setup()
         # `BackupAndRestore` builds the optimizer before the first batch: it must see all weights.
@@ -460,8 +499,15 @@ class Distiller(keras.Model):
                 first = setup.strategy.experimental_local_results(next(iter(data.dataset)))[0]
                 setup.build_on(transform(first)[0])
 
+    def _for_keras(self, data: Tree) -> Tree:
+        data = with_text_as_tensors(data)
+        if self.jit_compile and holds_strings(getattr(data, "element_spec", data)):
+            self.jit_compile = False  # XLA has no strings, and Keras only asks the layers.
+        return data
+
     def _see_inputs(self, x: Tree) -> None:
-        self._data.see_inputs(self._student_pipeline().visible(x))
+        if not isinstance(x, Ready):
+            self._data.see_inputs(self._student_pipeline().visible(x))
 
     def _student_pipeline(self) -> Pipeline:
         return Pipeline(self.student, self.student_preprocessing, self._teacher.stored_keys)
@@ -500,27 +546,28 @@ class Distiller(keras.Model):
             transform = distribute.on_replicas(setup.strategy, self._transformed(training), mode)
         own_step = getattr(self, step) if self._overrides(step) else None
         steps = self.steps_per_execution
-        return Loop(self._plan_for, training, setup.strategy, steps, own_step, transform)
+        return Loop(self._setup, self._plan_for, training, steps, own_step, transform)
 
-    def _plan_for(self, batch: Tree, training: bool) -> TrainingPlan:
+    def _plan_for(self, first: Prepared, training: bool) -> TrainingPlan:
         """The plan for a pass that starts with this batch: the last one, if that still holds."""
         setup, thorough, self._recheck_teacher = self._setup(), self._recheck_teacher, False
-        x, y, _ = unpack_x_y_sample_weight(batch)
+        x, y, _ = unpack_x_y_sample_weight(batch := first.batch)
         if setup.compiled.needs_labels:
-            arguments.check_labels(y, "the data")
+            arguments.check_labels(y if has_labels(y) else None, "the data")
         self._data.check_workers(setup.strategy, self._auto_weights.steps)
-        self._see_inputs(x)
+        self._see_inputs(first.teacher_x if isinstance(x, Ready) else x)
         if self._plan is None or not self._plan.holds_for(setup, batch, thorough):
             with setup.strategy.scope():
-                self._plan = TrainingPlan(setup, batch)
+                self._plan = TrainingPlan(setup, first)
         self._plan.check(batch, training, evaluating=self._run.validates or not training)
         return self._plan
 
     def _plan_and_feed(self, data: Tree, training: bool) -> tuple[TrainingPlan, Feed]:
         """For a step that the user's code calls."""
-        feed = Feed(as_tensors(data), None, getattr(data, "counted", None))
+        prepared = self._setup().prepare(as_tensors(data))
+        feed = Feed(prepared.batch, None, getattr(data, "counted", None), prepared.teacher_x)
         if tf.executing_eagerly() and not isinstance(data, ReplicaBatch):
-            self._plan_for(feed.batch, training)
+            self._plan_for(prepared, training)
         if self._plan is None:
             raise RuntimeError(
                 "The Distiller checks its models on a real batch first. Call `test_on_batch` once "
@@ -547,15 +594,15 @@ class Distiller(keras.Model):
         callbacks: Any,
         steps: int | None,
         validates: bool = False,
+        resample: Callable[[Tree], Tree] | None = None,
     ) -> Iterator[None]:
         outer, hooked = self._run, stock_callbacks.any_run_between_steps(callbacks)
         if outer.kind == "one step":  # Not the validation inside a `fit`.
             self._recheck_teacher = True
             if self._plan:
                 self._plan.expect_new_data()
-        self._run = Run(
-            hooked, steps or math.inf, kind, validates, stock_callbacks.any_restores(callbacks)
-        )
+        may_resume = stock_callbacks.any_restores(callbacks)
+        self._run = Run(hooked, steps or math.inf, kind, validates, may_resume, resample)
         try:
             yield
         finally:

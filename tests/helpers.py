@@ -164,3 +164,22 @@ def finish(process, code=0):
         process.kill()
     assert process.returncode == code, output[-4000:]
     return output
+
+
+def transformer(seed, depth=1, width=8, heads=2, vocabulary=7, causal=False, head=None):
+    """With blocks called `block_0` and so on. Token 0 is padding."""
+    tokens = keras.Input((None,), dtype="int32")
+    x = layers.Embedding(vocabulary, width, mask_zero=True)(tokens)
+    for index in range(depth):
+        attention = layers.MultiHeadAttention(heads, width // heads, name=f"block_{index}")
+        own = layers.LeakyReLU(1.0)(x)  # A copy, as attention takes the mask off its input.
+        x = layers.Add(name=f"sum_{index}")([x, attention(own, own, use_causal_mask=causal)])
+    x = x if causal else layers.GlobalAveragePooling1D()(x)
+    for layer in head or [layers.Dense(vocabulary if causal else CLASSES, name="head")]:
+        x = layer(x)
+    return seeded(keras.Model(tokens, x), seed)
+
+
+def padded_tokens(rows, length, vocabulary=7):
+    real = np.arange(length) < 2 + integers(length - 1, rows, 1, seed=1)
+    return (real * (1 + integers(vocabulary - 1, rows, length))).astype("int32")

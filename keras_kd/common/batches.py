@@ -12,6 +12,7 @@ from keras import tree
 
 from keras_kd.common.checks import check_count
 from keras_kd.common.rows import take_rows
+from keras_kd.common.strings import with_text_as_tensors
 from keras_kd.common.types import Tree
 
 
@@ -20,7 +21,7 @@ def as_tensors(batch: Tree) -> tuple:
     parts = tuple(batch) if isinstance(batch, list | tuple) else (batch,)
     if all(isinstance(part, tf.Tensor) for part in parts):
         return parts
-    return tree.map_structure(_as_tensor, parts)
+    return tree.map_structure(_as_tensor, tuple(map(with_text_as_tensors, parts)))
 
 
 def batches(
@@ -30,7 +31,7 @@ def batches(
     check_count("batch_size", batch_size)
     if steps is not None:
         check_count("steps", steps)
-    source, length = _open(x, y, batch_size)
+    source, length = _open(with_text_as_tensors(x), with_text_as_tensors(y), batch_size)
     if length == math.inf and steps is None:
         raise ValueError("`x` never ends. Pass `steps`, the number of batches to read.")
     total = min(length, steps or math.inf) if length is not None else steps

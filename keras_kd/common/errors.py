@@ -2,15 +2,20 @@
 
 import numpy as np
 
+_MOST_VALUES = 2**22  # Of a language model's scores, a sample tells as much.
+
 
 def relative_error(found: np.ndarray, expected: np.ndarray) -> float:
     """The root mean squared difference, as a share of the spread of `expected`.
 
     A logit that rules its class out must do so in both, and is no measure for the others.
     """
-    found, expected = np.asarray(found, "float64"), np.asarray(expected, "float64")
+    if found.shape != expected.shape:
+        return np.inf
+    stride = expected.size // _MOST_VALUES | 1
+    found, expected = (np.ravel(x)[::stride].astype("float64") for x in (found, expected))
     ordinary = np.abs(expected) < 1e8
-    if found.shape != expected.shape or (np.abs(found[~ordinary]) < 1e8).any():
+    if (np.abs(found[~ordinary]) < 1e8).any():
         return np.inf
     found, expected = found[ordinary], expected[ordinary]
     if np.array_equal(found, expected):

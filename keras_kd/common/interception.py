@@ -6,7 +6,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeAlias
+from typing import Any
 
 import keras
 
@@ -14,7 +14,7 @@ from keras_kd.common.private_api import sublayers
 from keras_kd.common.types import Tree
 
 # hook(layer, call, *args, **kwargs), where `call(*args, **kwargs)` runs the layer.
-Hook: TypeAlias = Callable[..., Tree]
+type Hook = Callable[..., Tree]
 
 
 class _ThisThread(threading.local):

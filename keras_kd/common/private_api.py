@@ -120,10 +120,10 @@ def added_losses(layer: keras.Layer) -> list[Tensor]:
     return layer._losses
 
 
-def variant(loss: keras.Loss, **changes: Any) -> keras.Loss:
-    """A shallow copy with other attributes. `copy.copy` would save the loss and load it again."""
-    twin = object.__new__(type(loss))
-    vars(twin).update(vars(loss), **changes)
+def variant(original: Any, **changes: Any) -> Any:
+    """A shallow copy with other attributes. `copy.copy` would save a Keras object and load it."""
+    twin = object.__new__(type(original))
+    vars(twin).update(vars(original), **changes)
     return twin
 
 

@@ -3,14 +3,14 @@
 import math
 import numbers
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypeGuard
+from typing import Any, TypeGuard
 
 from keras import ops
 from keras.optimizers.schedules import LearningRateSchedule
 
 from keras_kd.common.types import Tensor
 
-Schedulable: TypeAlias = float | LearningRateSchedule
+type Schedulable = float | LearningRateSchedule
 
 
 def check(name: str, value: Any, allowed: str, accepts: Callable[[float], bool]) -> Schedulable:

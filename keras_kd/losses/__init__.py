@@ -13,11 +13,13 @@ from keras_kd.losses.mmd import MMD
 from keras_kd.losses.relations import Relational, SimilarityPreserving
 from keras_kd.losses.review import Review
 from keras_kd.losses.soft_target import LogitMatching, SoftTarget
+from keras_kd.losses.transformers import AttentionMaps, MiniLM
 
 __all__ = [
     "DIST",
     "FSP",
     "MMD",
+    "AttentionMaps",
     "AttentionTransfer",
     "Blend",
     "ChannelWise",
@@ -26,6 +28,7 @@ __all__ = [
     "Hint",
     "LogitLoss",
     "LogitMatching",
+    "MiniLM",
     "Relational",
     "Review",
     "SimilarityPreserving",

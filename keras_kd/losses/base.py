@@ -1,16 +1,17 @@
 """The protocol that every distillation loss follows."""
 
 import inspect
+import itertools
 import re
 from collections.abc import Sequence
-from typing import Any, ClassVar, Self, TypeAlias
+from typing import Any, ClassVar, Self
 
 import keras
 
 from keras_kd.common import schedules
 from keras_kd.common.types import Tap, Tensor, Tree
 
-Weight: TypeAlias = schedules.Schedulable | str  # The only string is "auto".
+type Weight = schedules.Schedulable | str  # The only string is "auto".
 
 
 class DistillationLoss(keras.layers.Layer):
@@ -20,7 +21,8 @@ class DistillationLoss(keras.layers.Layer):
     move the teacher's half of the work into `summarize`, whose result is cached.
 
     Args:
-        teacher_layer: The teacher's tap, or a tuple of taps. `None` is the model's output.
+        teacher_layer: The teacher's tap, or a tuple of taps. `None` is the model's output. With
+            a `*` it stands for a run of layers, which is paired evenly with the student's.
         student_layer: Likewise for the student.
         weight: The term's factor in the total loss: a number, a Keras schedule, or `"auto"`.
         name: The term's key in the logs. By default, the class's name in snake case.
@@ -104,6 +106,25 @@ class DistillationLoss(keras.layers.Layer):
 
     def check_batch_size(self, rows: int) -> None:
         """Raises, before training, if the loss cannot take global batches of this size."""
+
+    def for_pairs(self, count: int) -> list[Self]:
+        """This loss and its twins: one for each pair of layers, with an adapter of its own."""
+        if count > 1 and not hasattr(self, "twins"):
+            self.twins = [self.from_config(self.get_config()) for _ in range(count - 1)]
+        twins = getattr(self, "twins", [])[: count - 1]
+        for twin, name in itertools.product(twins, self.settings):
+            setattr(twin, name, getattr(self, name))
+        return [self, *twins]
+
+    def get_build_config(self) -> dict[str, Any] | None:
+        own, twins = super().get_build_config(), getattr(self, "twins", [])
+        return own | {"twins": [x.get_build_config() for x in twins]} if own and twins else own
+
+    def build_from_config(self, config: dict[str, Any]) -> None:
+        twins = config.get("twins", [])
+        for twin, own in zip(self.for_pairs(1 + len(twins))[1:], twins, strict=True):
+            twin.build_from_config(own or {})
+        super().build_from_config({key: x for key, x in config.items() if key != "twins"})
 
     def get_config(self) -> dict[str, Any]:
         """The arguments that the loss was made with, so a subclass needs no `get_config`."""

@@ -8,14 +8,26 @@ from keras import ops
 from keras_kd.common.types import Tensor
 from keras_kd.losses.base import DistillationLoss, Weight
 from keras_kd.losses.blend import Blend
+from keras_kd.losses.soft_target import SoftTarget
 
 
 @keras.saving.register_keras_serializable("keras_kd")
 class Default(Blend):
-    """`Blend` on the outputs that are known to score classes. The others get `RawOutputs`."""
+    """`Blend` on the outputs that are known to score classes, `NextTokens` on a large vocabulary,
+    and `RawOutputs` on the others.
+    """
 
     def __init__(self, *, name: str = "blend", **kwargs: Any) -> None:
         super().__init__(name=name, **kwargs)
+
+
+class NextTokens(SoftTarget):
+    """Plain soft targets, which give a language model its lowest perplexity."""
+
+    NAME = "soft_target"
+
+    def __init__(self, weight: Weight) -> None:
+        super().__init__(1.0, weight=weight, name=self.NAME)
 
 
 class RawOutputs(DistillationLoss):

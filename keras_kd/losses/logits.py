@@ -170,6 +170,20 @@ def kl_divergence(log_p: Tensor, log_q: Tensor) -> Tensor:
     return ops.sum(p * ops.where(ops.equal(p, 0), 0.0, log_p - log_q), axis=-1)
 
 
+def softmax_divergence(teacher: Tensor, student: Tensor) -> Tensor:
+    """`kl_divergence` from logits, written so that its gradient, q - p, needs no further sum."""
+    (v, exp_v, sum_v), (z, _, sum_z) = exponentials(teacher), exponentials(student)
+    gaps = ops.sum(exp_v * ops.where(ops.equal(exp_v, 0), 0.0, v - z), axis=-1)
+    return gaps / sum_v + ops.log(sum_z / sum_v)
+
+
+def exponentials(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The logits minus their largest, the exponentials of those, and their sum."""
+    shifted = logits - ops.stop_gradient(ops.max(logits, axis=-1, keepdims=True))
+    powers = ops.exp(shifted)
+    return shifted, powers, ops.sum(powers, axis=-1)
+
+
 def mean_over_labels(values: Tensor, student: Tensor) -> Tensor:
     """Averages the axis of sigmoid labels, if `class_logits` left one."""
     if len(values.shape) < len(student.shape):

@@ -23,20 +23,26 @@ class Agreement:
     classes: Sequence[int] | None  # Those of the teacher's that the student has.
 
     def target(self, values: TapValues) -> Tree:
-        return {
-            "classes": self._decisions(select_classes(self.teacher.logits(values), self.classes)),
-            "masks": masks_of(self.teacher, values),
-        }
+        return {"classes": self.top_classes(values), "masks": masks_of(self.teacher, values)}
+
+    def top_classes(self, values: TapValues) -> Tensor:
+        return self._decisions(select_classes(self.teacher.logits(values), self.classes))
 
     def evaluate(self, values: TapValues, target: Tree, counting: Counting) -> Sum:
-        same = tf.equal(self._decisions(self.student.logits(values)), target["classes"])
+        same = self.at_positions(self.student.logits(values), target["classes"])
+        return self.reduced(same, values, target, counting)
+
+    def at_positions(self, logits: Tensor, top_classes: Tensor) -> Tensor:
+        return tf.cast(tf.equal(self._decisions(logits), top_classes), tf.float32)
+
+    def reduced(self, same: Tensor, values: TapValues, target: Tree, counting: Counting) -> Sum:
         masks = [
             *masks_of(self.student, values),
             *target["masks"],
             *counting.masks,
             counting.weights,
         ]
-        return reduction.reduce(tf.cast(same, tf.float32), masks, None)
+        return reduction.reduce(same, masks, None)
 
     def _decisions(self, logits: Tensor) -> Tensor:
         if logits.shape[-1] == 1:

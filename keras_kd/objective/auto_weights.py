@@ -15,7 +15,7 @@ from keras_kd.losses import DistillationLoss
 # of times its later size. A weight that was fixed then would leave the term without effect.
 SETTLING_STEPS = 500
 _LARGEST = 1e5  # Beyond it the term's gradient is rounding noise, as for a copy of the teacher.
-_SCALE = 128.0  # Keeps small gradients of a float16 student from vanishing.
+SCALE = 128.0  # Keeps small gradients of a float16 student from vanishing.
 
 
 class AutoWeights:
@@ -69,7 +69,7 @@ class AutoWeights:
         """
         ones = [(self._variable, tf.ones(self._variable.shape))]
         with keras.StatelessScope(ones), tf.GradientTape(persistent=True) as tape:
-            parts = {name: _SCALE * part for name, part in forward().items()}
+            parts = {name: SCALE * part for name, part in forward().items()}
         norms = {}
         for name, part in parts.items():
             gradients = tape.gradient(part, weights)

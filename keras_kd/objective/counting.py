@@ -26,6 +26,7 @@ class BatchCounting:
 
     def __init__(self, batch: Tree, student: TapTable, label_losses: Sequence[LabelLoss]) -> None:
         x, y, self._sample_weight = unpack_x_y_sample_weight(batch)
+        self.labelled_batch = y, self._sample_weight
         given = PaddingInputs(x)
         unseen = len(given.names) == 1 and not any(tap.padding for tap in student.by_tap.values())
         self.padding = [given.mask(given.names[0])] if unseen else []

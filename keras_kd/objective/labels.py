@@ -159,12 +159,17 @@ def _reduced(match: LabelMatch, masks: list[Tensor | None], counted: Tensor) -> 
     rows = tf.shape(keras.tree.flatten(match.y_pred)[0])[0]
     if values.shape.rank == 0:  # A loss that took the mean itself.
         values = tf.fill([rows], values)
+    return summed(values, match, masks, counted)
+
+
+def summed(values: Tensor, match: LabelMatch, masks: list[Tensor | None], counted: Tensor) -> Sum:
+    """A label loss's values, such that total / count follows its `reduction`."""
     total, count = reduction.reduce(values, masks, match.sample_weight)
     if match.loss.reduction == "mean_with_sample_weight":
         count = reduction.reduce(tf.ones_like(values), masks, match.sample_weight).total
     elif match.loss.reduction in ("sum", "none", None):
         if all(mask is None for mask in masks):  # `reduce` took each row's mean.
             total *= tf.cast(tf.reduce_prod(tf.shape(values)[1:]), tf.float32)
-        count = tf.cast(rows, tf.float32)
+        count = tf.cast(tf.shape(values)[0], tf.float32)
         total *= distribute.total(counted * count)
     return Sum(total, count)

@@ -8,14 +8,16 @@ from keras_kd import distribute
 from keras_kd.common import schedules
 from keras_kd.common.private_api import LabelMatch
 from keras_kd.common.types import Tensor, Tree
-from keras_kd.objective import labels
 from keras_kd.objective.agreement import Agreement
 from keras_kd.objective.auto_weights import AutoWeights, is_auto
 from keras_kd.objective.counting import BatchCounting
 from keras_kd.objective.labels import LabelLoss
+from keras_kd.objective.means import Gradient, Means
 from keras_kd.objective.reduction import Sum
 from keras_kd.objective.terms import Term
 from keras_kd.objective.tracker import Entry, LossTracker
+from keras_kd.objective.wide_head import TOP, Line, WideHead
+from keras_kd.objective.wide_means import WideMeans
 from keras_kd.probing.records import TapValues
 
 
@@ -31,6 +33,7 @@ class Objective:
         alpha: The label loss's weight.
         auto_weights: The terms' weights.
         agreement: Where the models score classes.
+        wide: Where they score so many that those are computed in chunks.
     """
 
     def __init__(
@@ -41,6 +44,7 @@ class Objective:
         alpha: schedules.Schedulable,
         auto_weights: AutoWeights,
         agreement: Agreement | None,
+        wide: WideHead | None,
     ) -> None:
         if not (label_losses or own_loss or terms):
             raise ValueError("With no teacher, `compile()` needs a `loss`.")
@@ -52,6 +56,7 @@ class Objective:
             )
         self.terms, self.label_losses, self.agreement = terms, label_losses, agreement
         self.own_loss, self._alpha, self._auto_weights = own_loss, alpha, auto_weights
+        self.wide = wide
         self.features_only = features_only(alpha, terms)
         self.losses = list(dict.fromkeys(term.loss for term in terms))
         self._auto = list(filter(is_auto, self.losses))
@@ -80,7 +85,16 @@ class Objective:
         targets: dict[str, Tree] = {"terms": [term.target(answers) for term in self.terms]}
         if self.agreement:
             targets["top"] = self.agreement.target(answers)
+        for number, summary in self.wide.targets(answers).items() if self.wide else ():
+            if number == TOP:
+                targets["top"]["classes"] = summary
+            else:
+                targets["terms"][number]["summary"] = summary
         return targets
+
+    def top_classes(self, targets: Tree) -> Tensor:
+        """The teacher's, for the agreement."""
+        return self.wide.top_classes(targets) if self.wide else targets["top"]["classes"]
 
     def factors(self, step: Tensor) -> dict[str, Tensor]:
         """What each of the tracker's `parts` is multiplied by in the loss."""
@@ -98,40 +112,44 @@ class Objective:
         regularisers: Sequence[Tensor],
         step: Tensor,
         counted: Tensor | None,
+        gradient: Gradient | None,
     ) -> Tensor:
         """Logs this replica's rows. Returns its parts of the global batch's loss, as a vector."""
         counted, factors = 1.0 if counted is None else counted, self.factors(step)
-        rows = tf.cast(tf.shape(next(iter(values.values())).values)[0], tf.float32)
-        entries = []
+        rows = tf.cast(next(iter(values.values())).rows, tf.float32)
+        batch = Means(values, targets, counting, self.label_losses, matches, counted)
+        if self.wide:
+            batch = WideMeans(
+                values, targets, counting, self.label_losses, matches, counted, self.wide
+            )
+        entries: list[tuple[Tensor, Sum | Line]] = []
         if own_loss is not None:
             entries.append((factors["student_loss"], Sum(own_loss * rows, rows)))
         else:
             for label_loss, match in zip(self.label_losses, matches, strict=True):
-                total = label_loss.evaluate(match, values, counting.padding, counted)
-                entries.append((factors["student_loss"] * match.weight, total))
+                entries.append(
+                    (factors["student_loss"] * match.weight, batch.label(label_loss, match))
+                )
 
-        at_first_step = []
-        for term, target in zip(self.terms, targets["terms"], strict=True):
-            classes = labels.classes_at(term.taps[-1], self.label_losses, matches)
-            arguments = values, target, counting.at(term.taps[-1]), classes, counted
-            entries.append((factors[term.loss.name], term.evaluate(*arguments, step)))
-            regularisers = [*regularisers, *term.loss.losses]
+        logged = []
+        for number, term in enumerate(self.terms):
+            entries.append((factors[term.loss.name], batch.term(number, term, step)))
+            regularisers = [*regularisers, *(term.twin or term.loss).losses]
             if term.loss.has_scheduled_formula:  # So that epochs can be compared.
-                at_first_step.append(term.evaluate(*arguments, step=0))
+                logged.append(batch.term(number, term, step=0, differentiable=False))
         penalty = sum(tf.reduce_sum(tf.cast(x, tf.float32)) for x in regularisers)
         entries.append((1.0, Sum(penalty * rows, rows)))
 
-        logged = [Sum(tf.stop_gradient(total), count) for total, count in at_first_step]
         logged += [Sum(self._auto_weights.weight_of(x, step) * rows, rows) for x in self._auto]
-        if self.agreement:
-            where = counting.at(self.agreement.student)
-            logged.append(self.agreement.evaluate(values, targets["top"], where))
+        logged += [batch.agreement(self.agreement)] if self.agreement else []
 
-        weights, sums = zip(*entries, *((0.0, total) for total in logged), strict=True)
-        totals, counts = (counted * tf.stack(column) for column in zip(*sums, strict=True))
-        loss_totals = totals * tf.stack(weights)
-        self.tracker.update_state(totals, loss_totals, counts)
-        return tf.math.divide_no_nan(loss_totals, tf.stop_gradient(distribute.total(counts)))
+        weights, means = zip(*entries, *((0.0, mean) for mean in logged), strict=True)
+        weights, counts = tf.stack(weights), counted * tf.stack([mean.count for mean in means])
+        all_counts = tf.stop_gradient(distribute.total(counts))
+        scales = tf.math.divide_no_nan(counted * weights, all_counts)
+        totals, parts = batch.weighed(means, scales, step, gradient)
+        self.tracker.update_state(counted * totals, counted * totals * weights, counts)
+        return parts
 
     def apart_from_auto(self, parts: Tensor) -> Mapping[str, Tensor]:
         """The parts summed for each "auto" loss, and as `"loss"` for the labels and other terms."""

@@ -28,7 +28,7 @@ def own_loss_applies(student: ModelProbe, compiled: Compiled, y: Tree, sample_we
     specs = student.input_spec, student.table.output_specs, spec_of(sample_weight)
     try:
         tf.function(trace, autograph=False).get_concrete_function(*specs)
-    except (AttributeError, TypeError, ValueError):  # What Python and Keras raise for a `None`.
+    except AttributeError, TypeError, ValueError:  # What Python and Keras raise for a `None`.
         return False
     return True
 

@@ -5,10 +5,11 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
+from keras import tree
 
 from keras_kd.common.types import Task, Tree
-from keras_kd.losses import DistillationLoss, LogitLoss
-from keras_kd.losses.default import Default, RawOutputs
+from keras_kd.losses import AttentionMaps, DistillationLoss, LogitLoss, MiniLM
+from keras_kd.losses.default import Default, NextTokens, RawOutputs
 from keras_kd.losses.logits import same_classes
 from keras_kd.objective.agreement import Agreement
 from keras_kd.objective.auto_weights import is_auto
@@ -33,9 +34,16 @@ def pair_taps(
                     f"has {teacher.output_names} and the student has {student.output_names}. Name "
                     'the two that it should compare, as in `SoftTarget(output=("a", "b"))`.'
                 )
+            twins = [loss] * len(pairs)
         else:
-            pairs = [(_infos(teacher, loss.teacher_layer), _infos(student, loss.student_layer))]
-        terms += [Term(loss, *pair) for pair in pairs]
+            pairs = _evenly(
+                _run_of(teacher, loss.teacher_layer), _run_of(student, loss.student_layer)
+            )
+            twins = loss.for_pairs(len(pairs))
+        for pair, twin in zip(pairs, twins, strict=True):
+            terms.append(
+                Term(loss, *_made_comparable(loss, *pair), twin=None if twin is loss else twin)
+            )
     return terms
 
 
@@ -49,9 +57,12 @@ def with_task(term: Term, label_losses: Sequence[LabelLoss]) -> Term:
         return term
     label_loss = label_loss_on(term.student, label_losses)
     task = label_loss.task if label_loss else None
-    if isinstance(term.loss, Default) and _matches_raw(term, task):
+    if isinstance(term.loss, Default):
         weight = 1.0 if is_auto(term.loss) else term.loss.weight
-        return Term(RawOutputs(weight), term.teacher, term.student)
+        if _matches_raw(term, task):
+            return Term(RawOutputs(weight), term.teacher, term.student)
+        if term.student.is_vocabulary and term.student.projection:
+            return with_task(Term(NextTokens(weight), term.teacher, term.student), label_losses)
     if isinstance(term.loss, LogitLoss):
         task = term.loss.head or _task_of_logits(term, label_loss)
     elif task == "regression" and term.teacher.votes:
@@ -61,7 +72,8 @@ def with_task(term: Term, label_losses: Sequence[LabelLoss]) -> Term:
         )
     if task not in ("softmax", "sigmoid"):
         return term
-    return Term(term.loss, *_read_as(task, term.teacher, term.student, label_loss), task)
+    teacher, student = _read_as(task, term.teacher, term.student, label_loss)
+    return dataclasses.replace(term, teacher=teacher, student=student, task=task)
 
 
 def find_agreement(
@@ -100,23 +112,59 @@ def _paired_outputs(teacher: TapTable, student: TapTable) -> list[tuple[TapInfo,
     return []
 
 
-def _infos(table: TapTable, taps: Tree) -> Tree:
+def _evenly(teacher: list[Tree], student: list[Tree]) -> list[tuple[Tree, Tree]]:
+    """Each of the shorter run with the layer as far along the longer one: last with last."""
+    count = min(len(teacher), len(student))
+    ends = (
+        [run[(i + 1) * len(run) // count - 1] for i in range(count)] for run in (teacher, student)
+    )
+    return list(zip(*ends, strict=True))
+
+
+def _made_comparable(loss: DistillationLoss, teacher: Tree, student: Tree) -> tuple[Tree, Tree]:
+    """The taps, read so that their positions and classes are alike, where that is well defined."""
+    taps = tree.flatten((teacher, student))
+    if isinstance(loss, AttentionMaps | MiniLM):
+        return teacher, student
+    unlike = len({tap.shape[1:-1] for tap in taps}) > 1
+    if unlike and any(tap.is_attention for tap in taps):
+        raise ValueError(
+            f"Loss '{loss.name}' would blur attention maps of unequal shapes. Use "
+            f"`kd.losses.AttentionMaps`. Received: {[tap.shape for tap in taps]}"
+        )
+    if unlike and all(tap.grid or len(tap.shape) == 4 for tap in taps):
+        pair = teacher, student
+        return tree.map_structure(lambda x: dataclasses.replace(x, as_map=bool(x.grid)), pair)
+    vocabularies = len(taps) == 2 and all(tap.is_vocabulary for tap in taps)
+    if vocabularies and isinstance(loss, LogitLoss) and loss.classes is None:
+        return teacher.with_width(student.shape[-1]), student
+    return teacher, student
+
+
+def _run_of(table: TapTable, taps: Tree) -> list[Tree]:
+    """What a tap or a tuple of taps stands for: several of them, if it has a `*`."""
     if isinstance(taps, tuple):
-        return tuple(_infos(table, tap) for tap in taps)
+        runs = [_run_of(table, tap) for tap in taps]
+        if len(set(map(len, runs))) > 1:
+            raise ValueError(
+                f"The {table.role}'s taps {taps} must match equally many layers. "
+                f"Received: {list(map(len, runs))}"
+            )
+        return list(zip(*runs, strict=True))
     if taps is not None:
-        return table.by_tap[taps]
+        return [table.by_tap[tap] for tap in table.matches.get(taps, [taps])]
     if table.main_output is None:
         raise ValueError(
             f"The {table.role} has several outputs, {table.output_names}. "
             "Name one in place of None."
         )
-    return table.main_output
+    return [table.main_output]
 
 
 def _matches_raw(term: Term, label_loss: Task | None) -> bool:
     """Whether the default should match these outputs as they are, for want of known classes."""
     teacher, student = term.taps
-    if not tf.TensorShape(teacher.shape).is_compatible_with(student.shape):
+    if teacher.width or not tf.TensorShape(teacher.shape).is_compatible_with(student.shape):
         return False  # Only one unit against two classes can be compared at all.
     if label_loss == "regression":
         return student.head is not Head.SOFTMAX

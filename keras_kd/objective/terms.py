@@ -35,8 +35,9 @@ class Term:
     task: Task | None = None  # "softmax" or "sigmoid", where the taps score classes.
     pools: bool = False  # The loss gives one value for all positions of an example.
     summarizes_in_step: bool = False  # So the target is the teacher's whole feature.
+    twin: DistillationLoss | None = None  # Computes it, where the loss has several pairs of layers.
 
-    def built(self, weighted_positions: Sequence[tf.TensorShape] = ()) -> "Term":
+    def built(self, weighted_positions: Sequence[tf.TensorShape] = ()) -> Term:
         """Builds the loss from the taps' shapes, which also lets it check them.
 
         Args:
@@ -50,8 +51,8 @@ class Term:
             tree.map_structure(lambda tap: keras.KerasTensor(tap.shape), side)
             for side in (self.student, self.teacher)
         )
-        summary = _traced_shapes(self.loss.summarize, teacher)
-        values = self.loss(student, summary)
+        summary = _traced_shapes(self._maths.summarize, teacher)
+        values = self._maths(student, summary)
         if tree.is_nested(values) or not values.shape:
             raise ValueError(
                 f"Loss '{self.loss.name}' must return one value for each example or position; "
@@ -79,13 +80,16 @@ class Term:
 
     def target(self, values: TapValues) -> Tree:
         """The teacher's half of the term."""
+        return {"summary": self.summary(values), "masks": masks_of(self.teacher, values)}
+
+    def summary(self, values: TapValues) -> Tree:
         if self._votes:
             summary = values[self.taps[0].key].votes
         else:
             summary = self._features(self.teacher, values)
         if not self.summarizes_in_step:
-            summary = self.loss.summarize(self._mixed(summary, step=0))
-        return {"summary": summary, "masks": masks_of(self.teacher, values)}
+            summary = self._maths.summarize(self._mixed(summary, step=0))
+        return summary
 
     def evaluate(
         self,
@@ -105,10 +109,7 @@ class Term:
             self._features(self.student, values),
         )
         summary = self._cleared_summary(target["summary"], limits)
-        if self._completes_top_k:
-            summary = with_rest_like(summary, student)
-        if self.summarizes_in_step:
-            summary = self.loss.summarize(self._mixed(summary, step))
+        summary = self._finished(summary, student, step)
         positions = tree.flatten(student)[0][..., 0]
         call = functools.partial(self._call, step)
         if self.loss.compares_rows:
@@ -119,6 +120,12 @@ class Term:
         losses = call(student, summary, self._kept(limits, positions), labels)
         fitted = [self._fitted(mask, losses) for mask in masks]
         return reduction.reduce(losses, fitted, self._fitted(counting.weights, losses))
+
+    def at_positions(
+        self, student: Tensor, summary: Tree, kept: Tensor, labels: Tensor | None, step: Tensor
+    ) -> Tensor:
+        """Its unreduced values, for logits that have been cleared already."""
+        return self._call(step, student, self._finished(summary, student, step), kept, labels)
 
     def is_sound(self, target: Tree, student_masks: Sequence[Tensor], counting: Counting) -> Tensor:
         """Whether the target is finite wherever it counts. -inf may rule some classes out."""
@@ -133,6 +140,14 @@ class Term:
                     x = tf.where(ruled_out, 0.0, x)
                 sound.append(tf.reduce_all(tf.math.is_finite(x)))
         return tf.reduce_all([True, *sound])
+
+    def _finished(self, summary: Tree, student: Tree, step: Tensor) -> Tree:
+        """What the teacher's pass had to leave undone."""
+        if self._completes_top_k:
+            summary = with_rest_like(summary, student)
+        if self.summarizes_in_step:
+            summary = self._maths.summarize(self._mixed(summary, step))
+        return summary
 
     def _cleared_summary(self, summary: Tree, limits: Sequence[Tensor | None]) -> Tree:
         def cleared(x: Tensor) -> Tensor:
@@ -169,7 +184,11 @@ class Term:
     ) -> Tensor:
         offered = {"step": step, "mask": mask, "head": self.task, "labels": labels}
         taken = inspect.signature(self.loss.call).parameters
-        return self.loss(student, summary, **{k: v for k, v in offered.items() if k in taken})
+        return self._maths(student, summary, **{k: v for k, v in offered.items() if k in taken})
+
+    @property
+    def _maths(self) -> DistillationLoss:
+        return self.loss if self.twin is None else self.twin
 
     @property
     def _votes(self) -> Votes | None:

@@ -2,13 +2,20 @@
 
 import dataclasses
 from collections.abc import Callable, Collection, Mapping
+from typing import NamedTuple
 
 import keras
 import tensorflow as tf
 
-from keras_kd.common.specs import traced_spec
-from keras_kd.common.types import Trace, Tree
+from keras_kd.common.specs import has_labels, traced_spec
+from keras_kd.common.types import Tensor, Trace, Tree
 from keras_kd.probing.taps import declared_inputs
+
+
+class Ready(NamedTuple):
+    """Takes the place of `x` where a model's own preprocessor has run already."""
+
+    inputs: Tree
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,12 +47,29 @@ class Pipeline:
         return without(self.hidden, x, unwrap=not takes_dict)
 
     def inputs(self, x: Tree, training: bool = False) -> Tree:
+        if isinstance(x, Ready):
+            return x.inputs
         x = self.visible(x)
         if isinstance(self.preprocessing, keras.Layer):
             return self.preprocessing(x, training=training)
         if self.preprocessing is not None:
             return self.preprocessing(x)
-        return _as_predict_does(self.model, x) if self._converts else x
+        return _as_its_fit_does(self.model, x, None, None)[0] if self._converts else x
+
+    @property
+    def preprocessor(self) -> keras.Layer | None:
+        """The model's own, unless the user's preprocessing takes its place."""
+        return own_preprocessor(self.model) if self.preprocessing is None else None
+
+    def prepared(self, batch: Tree) -> Tree:
+        """The batch after the `preprocessor`, which may make or resize labels and weights too."""
+        if self.preprocessor is None:
+            return batch
+        x, y, weights = keras.utils.unpack_x_y_sample_weight(batch)
+        given = y if has_labels(y) else None
+        inputs, labels, weights = _as_its_fit_does(self.model, self.visible(x), given, weights)
+        parts = Ready(inputs), y if labels is None else labels, weights
+        return parts[: 3 if weights is not None else 1 if parts[1] is None else 2]
 
     def traced_inputs(self, x_spec: Tree) -> Trace:
         return tf.function(self.inputs, autograph=False).get_concrete_function(x_spec)
@@ -70,16 +94,19 @@ def own_preprocessor(model: keras.Model) -> keras.Layer | None:
     return getattr(model, "preprocessor", None) if hasattr(model, "preprocess_samples") else None
 
 
-def _as_predict_does(model: keras.Model, x: Tree) -> Tree:
-    advice = (
-        f"Model '{model.name}' applies its `preprocessor` to the data. Where the data pipeline "
-        "does that, set the model's `preprocessor` to None."
-    )
+def _as_its_fit_does(model: keras.Model, x: Tree, y: Tree, weights: Tree) -> tuple:
+    if token_ids(x) is not None:
+        return x, y, weights
     try:
-        x, y, _ = keras.utils.unpack_x_y_sample_weight(model.preprocess_samples(x))
+        return keras.utils.unpack_x_y_sample_weight(model.preprocess_samples(x, y, weights))
     except Exception as error:
-        error.add_note(advice)
+        error.add_note(
+            f"Model '{model.name}' applies its `preprocessor` to the data. Where the data pipeline "
+            "does that, set the model's `preprocessor` to None."
+        )
         raise
-    if y is not None:
-        raise ValueError(f"A preprocessor that makes labels belongs in the data pipeline. {advice}")
-    return x
+
+
+def token_ids(inputs: Tree) -> Tensor | None:
+    """Those of a text that has been tokenised, by KerasHub's name for them or Hugging Face's."""
+    return inputs.get("token_ids", inputs.get("input_ids")) if isinstance(inputs, Mapping) else None

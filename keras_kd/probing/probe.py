@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Iterable
-from typing import Self, TypeAlias
+from typing import Self
 
 import keras
 import numpy as np
@@ -14,12 +14,14 @@ from keras_kd.common.private_api import attach_mask
 from keras_kd.common.repairs import follow_masks
 from keras_kd.common.specs import spec_of
 from keras_kd.common.types import Tap, Tensor, Tree
-from keras_kd.probing import heads, taps
+from keras_kd.probing import heads, projection, taps
 from keras_kd.probing.channel_order import follow_channel_order
 from keras_kd.probing.heads import Head
 from keras_kd.probing.noise import random_activations
 from keras_kd.probing.padding import PaddingInputs
+from keras_kd.probing.patches import grid_of
 from keras_kd.probing.preprocessing import Pipeline
+from keras_kd.probing.projection import Projected, follow_projections
 from keras_kd.probing.records import TapInfo, TapTable, TapValue, TapValues
 from keras_kd.probing.tasks import compiled_task
 from keras_kd.probing.votes import votes_of
@@ -40,8 +42,12 @@ class ModelPass:
         training: bool,
         table: TapTable | None,
     ) -> None:
-        with follow_masks(model) as find_mask, follow_channel_order(model) as channels_first:
-            self.outputs, tapped = taps.record(model, inputs, wanted, training)
+        with (
+            follow_masks(model) as find_mask,
+            follow_channel_order(model) as channels_first,
+            follow_projections(model) as self._projected,
+        ):
+            self.outputs, tapped, self._matches = taps.record(model, inputs, wanted, training)
         found = dict(enumerate(tree.flatten(self.outputs))) | tapped
         self.tensors = {tap: tensor for tap, tensor in found.items() if tf.is_tensor(tensor)}
         self._model, self._channels_first = model, channels_first
@@ -52,13 +58,15 @@ class ModelPass:
             mask, name = find_mask(tensor), None
             if table and tap in table.by_tap:
                 name = table.by_tap[tap].padding
-            elif isinstance(tensor, tf.Tensor) and tensor.shape.rank == 3:
+            elif isinstance(tensor, tf.Tensor) and tensor.shape.rank == 3 + _is_attention(tensor):
                 name = given.name_for(tensor, tensor.shape[2 if channels_first(tensor) else 1])
             if name:
                 mask = given.mask(name) if mask is None else given.mask(name) & tf.cast(mask, bool)
             if mask is not None and isinstance(tap, int):
                 attach_mask(tensor, mask)  # For the label loss and the metrics.
-            self._padding[tap], self.values[repr(tap)] = name, _value(tensor, mask)
+            value, wide = _value(tensor, mask), self._wide_head(tensor)
+            self._padding[tap] = name
+            self.values[repr(tap)] = value._replace(hidden=wide.hidden()) if wide else value
 
     def describe(self, role: str) -> TapTable:
         """What holds in every pass."""
@@ -66,7 +74,7 @@ class ModelPass:
         positions = {id(output): index for index, output in enumerate(tree.flatten(self.outputs))}
         infos = {}
         for tap, tensor in self.tensors.items():
-            values, _, mask, _ = self.values[repr(tap)]
+            values, _, mask, *_ = self.values[repr(tap)]
             votes = votes_of(values)
             if values.shape.rank is None:
                 raise ValueError(
@@ -85,18 +93,40 @@ class ModelPass:
                 votes=votes._replace(logits=None) if votes else None,
                 padding=self._padding[tap],
                 is_top_k=getattr(self._model, "gives_top_k", False),
+                is_attention=_is_attention(tensor),
+                grid=grid_of(values) if values.shape.rank == 3 and mask is None else None,
             )
-            infos[tap] = dataclasses.replace(info, compiled_task=compiled_task(self._model, info))
+            info = dataclasses.replace(info, compiled_task=compiled_task(self._model, info))
+            infos[tap] = self._with_projection(info, tensor)
         # A tap on an output's own layer is that output.
         by_tap = {
             tap: info if info.output_index is None else infos[info.output_index]
             for tap, info in infos.items()
         }
-        return TapTable(role, by_tap, spec_of(self.outputs))
+        return TapTable(role, by_tap, spec_of(self.outputs), self._matches)
+
+    def _wide_head(self, tensor: Tensor) -> Projected | None:
+        projected = self._projected(tensor)
+        return projected if projected and tensor.shape[-1] >= projection.WIDE else None
+
+    def _with_projection(self, info: TapInfo, tensor: Tensor) -> TapInfo:
+        projected, wide = self._projected(tensor), self._wide_head(tensor)
+        is_vocabulary = bool(projected and projected.projection.is_vocabulary)
+        info = dataclasses.replace(info, is_vocabulary=is_vocabulary)
+        if not wide:
+            return info
+        return dataclasses.replace(
+            info,
+            projection=wide.projection,
+            head=Head.LINEAR
+            if info.head is Head.UNKNOWN and wide.projection.is_linear
+            else info.head,
+            compiled_task=info.compiled_task or ("softmax" if is_vocabulary else None),
+        )
 
 
 # Runs the pass that it is given, in a setting of its own.
-Wrapper: TypeAlias = Callable[[Callable[[], ModelPass]], ModelPass]
+type Wrapper = Callable[[Callable[[], ModelPass]], ModelPass]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -191,6 +221,10 @@ class ModelProbe:
 
         by_tap = {**infos, **{tap: recognised(infos[tap]) for tap in unknown}}
         return dataclasses.replace(self, table=dataclasses.replace(self.table, by_tap=by_tap))
+
+
+def _is_attention(tensor: Tensor) -> bool:
+    return getattr(tensor, "is_attention", False)
 
 
 def _varies(values: Tensor) -> bool:

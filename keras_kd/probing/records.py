@@ -2,13 +2,16 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from keras import ops, tree
 
 from keras_kd.common.types import Shape, Task, Tensor, Tree
+from keras_kd.losses.logits import IMPOSSIBLE
 from keras_kd.probing import heads
 from keras_kd.probing.heads import Head
+from keras_kd.probing.patches import Grid
+from keras_kd.probing.projection import Projection
 from keras_kd.probing.votes import Votes
 
 
@@ -19,9 +22,15 @@ class TapValue(NamedTuple):
     logits: Tensor | None
     mask: Tensor | None
     votes: Tensor | None  # The members' logits, at an ensemble's output.
+    hidden: Tensor | None = None  # What the tap's `projection` makes the values from.
+
+    @property
+    def rows(self) -> Tensor:
+        """Their number, without any need to compute a wide head's scores."""
+        return ops.shape(self.values if self.hidden is None else self.hidden)[0]
 
 
-TapValues: TypeAlias = Mapping[str, TapValue]  # By `TapInfo.key`.
+type TapValues = Mapping[str, TapValue]  # By `TapInfo.key`.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,9 +48,13 @@ class TapInfo:
     padding: str | None  # The name of the input that is its mask.
     compiled_task: Task | None = None  # That of the loss that its own model has for it.
     head_is_guessed: bool = False  # From the first batch's values, which a later one may refute.
-    is_top_k: bool = (
-        False  # Only the likeliest classes are known; the others share the rest evenly.
-    )
+    is_top_k: bool = False  # Only the likeliest classes are known. The others are all alike.
+    is_attention: bool = False
+    is_vocabulary: bool = False  # Its classes are the tokens that the model reads.
+    projection: Projection | None = None  # Of a wide head, whose scores need never exist whole.
+    grid: Grid | None = None  # Where its tokens are the patches of an image.
+    as_map: bool = False  # Whether it is read as that grid.
+    width: int | None = None  # To read a vocabulary with, in place of one padded otherwise.
 
     @property
     def is_output(self) -> bool:
@@ -52,15 +65,29 @@ class TapInfo:
         """The shape of `feature`'s result."""
         shape = [None, *self.raw_shape[1:]]
         channels = 1 if self.channel_axis is None else shape.pop(self.channel_axis)
-        return (*shape, channels)
+        if self.as_map and self.grid:
+            shape[1:] = self.grid.height, self.grid.width
+        return (*shape, self.width or channels)
+
+    def with_width(self, width: int | None) -> TapInfo:
+        """A vocabulary without its spare rows, or with more of them, which it rules out."""
+        return self if width == self.shape[-1] else dataclasses.replace(self, width=width)
 
     def feature(self, values: TapValues) -> Tensor:
         """The tap's tensor in float32, with its channels last."""
-        return self._channels_last(self._values(values[self.key]))
+        feature = self._channels_last(self._values(values[self.key]))
+        if self.as_map and self.grid:
+            start, height, width = self.grid
+            return ops.reshape(feature[:, start : start + height * width], (-1, *self.shape[1:]))
+        return feature
 
     def logits(self, values: TapValues) -> Tensor:
         """`feature`, with a softmax or sigmoid head undone."""
-        return self._channels_last(self.raw_logits(values))
+        logits = self._channels_last(self.raw_logits(values))
+        if self.width is None:
+            return logits
+        spare = [(0, 0)] * (len(logits.shape) - 1) + [(0, max(self.width - logits.shape[-1], 0))]
+        return ops.pad(logits[..., : self.width], spare, constant_values=IMPOSSIBLE)
 
     def raw_logits(self, values: TapValues) -> Tensor:
         """`logits`, with the axes as the model has them."""
@@ -106,6 +133,7 @@ class TapTable:
     role: str  # Such as "teacher", for messages.
     by_tap: Mapping[str | int, TapInfo]
     output_specs: Tree
+    matches: Mapping[str, list[str]]  # What each tap with a `*` stands for.
 
     @property
     def outputs(self) -> list[TapInfo]:

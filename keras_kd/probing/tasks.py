@@ -12,7 +12,7 @@ from keras_kd.common.types import Task
 from keras_kd.probing.heads import Head
 from keras_kd.probing.records import TapInfo
 
-TASKS: tuple[Task, ...] = get_args(Task)
+TASKS: tuple[Task, ...] = get_args(Task.__value__)
 
 _OF_HEADS: dict[Head, Task] = {
     Head.SOFTMAX: "softmax",

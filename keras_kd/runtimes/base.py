@@ -5,7 +5,7 @@ import re
 import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 from keras import tree
@@ -13,7 +13,7 @@ from keras import tree
 from keras_kd.common.rows import count_rows
 from keras_kd.common.types import Shape, Tree
 
-Arrays: TypeAlias = dict[str, np.ndarray]
+type Arrays = dict[str, np.ndarray]
 
 # The names that exporters make up for the entries of a list.
 _NUMBERED = re.compile(r"(args|inputs?|output|Identity)(_\d+)*(:0)?")

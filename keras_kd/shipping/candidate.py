@@ -1,6 +1,5 @@
 """One of the models that are compared."""
 
-from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
@@ -23,17 +22,12 @@ class Answer(NamedTuple):
 
 
 class Candidate:
-    """A model, traced on the first batch `x`, and the `output` of it that is judged.
-
-    `stored` are the keys of `x` that hold some model's answers.
-    """
+    """A model, traced on the first batch `x`, and the `output` of it that is judged."""
 
     def __init__(
-        self, name: str, given: kinds.AnyModel, stored: Collection[str], output: Tap, x: Tree
+        self, name: str, given: kinds.AnyModel, pipeline: Pipeline, output: Tap, x: Tree
     ) -> None:
-        self.given, self._hosts = given, kinds.hosts(given)
-        hidden = set(stored) - kinds.stored_keys(given)
-        self.pipeline = pipeline = Pipeline(kinds.model_of(given), hidden=hidden)
+        self.given, self.pipeline, self._hosts = given, pipeline, kinds.hosts(given)
         kinds.meet(given, pipeline.visible(x))
         probe = ModelProbe.trace(f"model '{name}'", pipeline, [output], spec_of(x))
         judged = probe.table.main_output if output is None else probe.table.by_tap[output]
@@ -50,7 +44,7 @@ class Candidate:
         output = self.output if task == "regression" else as_probabilities(task, [self.output])[0]
         values = self._read((x, self._consult(x)))
         scores = output.feature(values) if task == "regression" else output.logits(values)
-        raw, _, mask, _ = values[output.key]
+        raw, _, mask, *_ = values[output.key]
         return Answer(np.asarray(scores), None if mask is None else np.asarray(mask), raw)
 
     def _consult(self, x: Tree) -> Tree:

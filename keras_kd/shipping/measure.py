@@ -1,5 +1,6 @@
 """Run several models over the same data, and compare them."""
 
+import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -10,20 +11,24 @@ from keras import tree
 
 from keras_kd.common.batches import batches
 from keras_kd.common.checks import check_choice
+from keras_kd.common.rows import count_rows, take_rows
 from keras_kd.common.types import Tap, Task, Tree
 from keras_kd.losses.logits import IMPOSSIBLE, same_classes
 from keras_kd.objective import reduction
 from keras_kd.probing.records import TapInfo
 from keras_kd.probing.tasks import TASKS, decide_task, ignored_class
+from keras_kd.probing.tokens import check_same_tokens
 from keras_kd.shipping.candidate import Candidate
 from keras_kd.shipping.comparison import Comparison
 from keras_kd.shipping.costs import costs
+from keras_kd.shipping.feeder import Batch, Feeder
 from keras_kd.shipping.keras_metrics import KerasMetrics
 from keras_kd.shipping.label_reader import LabelReader
 from keras_kd.shipping.similarity import WIDEST, SimilarityTally
 from keras_kd.shipping.tally import Tally
 from keras_kd.teachers.external import kinds
 
+_SCORES_AT_ONCE = 2**26  # Of a language model, whose batch of 128 rows would take gigabytes.
 _VALUES_AT_ONCE = 2**16  # Figures are computed in float64, on a part of a batch at a time.
 
 
@@ -75,10 +80,12 @@ def compare(
         raise TypeError(f"`metrics` must be a list of Keras metrics. Received: metrics={metrics!r}")
     given = {name: kinds.as_teacher(f"models[{name!r}]", model) for name, model in models.items()}
     check_choice("task", task, (None, *TASKS))
-    run = None
-    for batch in batches(x, y, batch_size, steps, verbose):
-        run = run or _Run(given, batch, metrics or (), task, output, class_names, ignore_class)
-        run.add(*batch)
+    feeder, run = Feeder(given), None
+    for raw in batches(x, y, batch_size, steps, verbose):
+        batch = feeder(raw)
+        run = run or _Run(feeder, batch, metrics or (), task, output, class_names, ignore_class)
+        for start in range(0, count_rows(batch.x), run.rows_at_once):
+            run.add(take_rows(batch, slice(start, start + run.rows_at_once)))
     assert run is not None  # No batches would have raised.
     return run.result()
 
@@ -88,20 +95,31 @@ class _Run:
 
     def __init__(
         self,
-        models: Mapping[str, kinds.AnyModel],
-        batch: Tree,
+        feeder: Feeder,
+        batch: Batch,
         metrics: Sequence[Any],
         task: Task | None,
         output: Tap,
         class_names: Sequence[str] | None,
         ignore_class: int | None,
     ) -> None:
-        self._models, self._first = models, batch[0]
-        stored = {key for model in models.values() for key in kinds.stored_keys(model)}
-        self._candidates = [Candidate(*entry, stored, output, batch[0]) for entry in models.items()]
+        self._models = models = feeder.models
+        parts = zip(models.items(), feeder.pipelines, batch.xs, strict=True)
+        self._candidates = [Candidate(*model, pipeline, output, x) for model, pipeline, x in parts]
+        if any(each.output.padding for each in self._candidates):
+            pairs = zip(models, feeder.pipelines, batch.xs, strict=True)
+            check_same_tokens({name: each.inputs(x) for name, each, x in pairs}, "`compare` goes")
+        if all(each.output.is_vocabulary for each in self._candidates):
+            width = min(each.output.shape[-1] or 0 for each in self._candidates)
+            for each in self._candidates:
+                each.output = each.output.with_width(width)
         outputs = [candidate.output for candidate in self._candidates]
+        self.rows_at_once = max(
+            1, _SCORES_AT_ONCE // math.prod(x or 64 for x in outputs[0].shape[1:])
+        )
+        self._first = take_rows(batch.x, slice(self.rows_at_once))
         self._output, widths = outputs[0], {x.shape[-1] or 1 for x in outputs}
-        labelled = any(part is not None for part in tree.flatten(batch[1]))
+        labelled = any(part is not None for part in tree.flatten(batch.y))
         if metrics and not labelled:
             raise ValueError("`metrics` need labels. Pass `y`, or batches of `(x, y)`.")
         embeddings = not labelled and _may_be_embeddings(outputs, task)
@@ -114,7 +132,7 @@ class _Run:
         if len(widths) > 1 and not embeddings:
             task = "softmax"
         known = task or decide_task(outputs)
-        task = known or decide_task(outputs, labels=self._own(batch[1])) or "regression"
+        task = known or decide_task(outputs, labels=self._own(batch.y)) or "regression"
         # One unit is read as two classes, so that each has its own recall.
         self._binary = 1 in widths and task != "regression"
         self._task: Task = "sigmoid" if self._binary else task
@@ -133,8 +151,9 @@ class _Run:
                 f"`class_names` must name {classes} classes. Received: {len(class_names)}"
             )
 
-    def add(self, x: Tree, y: Tree, sample_weight: Tree) -> None:
-        answers = [candidate.answer(x, self._task) for candidate in self._candidates]
+    def add(self, batch: Batch) -> None:
+        _, xs, y, sample_weight = batch
+        answers = [each.answer(x, self._task) for each, x in zip(self._candidates, xs, strict=True)]
         weights: np.ndarray = np.ones(answers[0].scores.shape[:-1])
         for factor in [self._own(sample_weight), *(answer.mask for answer in answers)]:
             if factor is not None:

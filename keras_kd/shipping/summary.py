@@ -9,7 +9,7 @@ from keras_kd.common.schedules import Schedulable, is_schedule
 from keras_kd.common.specs import any_batch_like
 from keras_kd.common.tables import Table
 from keras_kd.common.types import Tree
-from keras_kd.losses.default import Default, RawOutputs
+from keras_kd.losses.default import Default, NextTokens, RawOutputs
 from keras_kd.objective.auto_weights import is_auto
 from keras_kd.objective.terms import Term
 from keras_kd.probing import taps
@@ -34,7 +34,7 @@ def describe(setup: Setup, plan: TrainingPlan | None, x: Tree) -> str:
             rows += [
                 [x.loss.name, *_shapes([x]), "none", _setting(x.loss.weight)]
                 for x in terms
-                if isinstance(x.loss, RawOutputs)
+                if isinstance(x.loss, RawOutputs | NextTokens)
             ]
             if not own:
                 continue

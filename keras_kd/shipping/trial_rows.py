@@ -12,6 +12,7 @@ from keras import tree
 from keras_kd.common.batches import batches, holds_arrays
 from keras_kd.common.rows import count_rows, take_rows
 from keras_kd.common.specs import any_batch_like
+from keras_kd.common.strings import with_text_as_tensors
 from keras_kd.common.types import Tensor, Tree
 from keras_kd.probing.preprocessing import Pipeline
 from keras_kd.runtimes.base import Runtime, as_identifier
@@ -24,7 +25,7 @@ _OPEN_SIZES = 8, 64, 224  # To try, where the signature leaves a size open.
 
 def read(data: Tree, count: int, signature: Tree, visible: Callable[[Tree], Tree]) -> list[Tree]:
     """About `count` rows of any data source. Arrays may be sorted, so theirs are spread out."""
-    if holds_arrays(data):
+    if holds_arrays(data := with_text_as_tensors(data)):
         data = take_rows(data, slice(0, None, math.ceil(max(count_rows(data), 1) / count)))
     found: list[Tree] = []
     for x, _, _ in batches(data, None, _BATCH, count, verbose=False):

@@ -3,7 +3,7 @@
 import types
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import keras
 import numpy as np
@@ -15,8 +15,8 @@ from keras_kd.runtimes.litert import int8_settings
 from keras_kd.runtimes.onnx import Onnx
 
 # Real batches for int8, each with the inputs by their names and in their order.
-Calibration: TypeAlias = Sequence[dict[str, np.ndarray]] | None
-Options: TypeAlias = Mapping[str, Any]
+type Calibration = Sequence[dict[str, np.ndarray]] | None
+type Options = Mapping[str, Any]
 
 
 def _saved_model(

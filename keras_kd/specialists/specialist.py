@@ -17,7 +17,7 @@ from keras_kd.teachers.composite import Composite
 from keras_kd.teachers.scores import Scores
 
 
-def make_specialist(generalist: keras.Model, classes: Sequence[int], y: Any) -> "Specialist":
+def make_specialist(generalist: keras.Model, classes: Sequence[int], y: Any) -> Specialist:
     """A specialist on its own copy of the generalist's weights.
 
     Before any training it gives the generalist's answers, so a second one made the same way is

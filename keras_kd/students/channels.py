@@ -4,7 +4,6 @@ import collections
 import dataclasses
 import enum
 from collections.abc import Iterable, Mapping
-from typing import TypeAlias
 
 import keras
 import numpy as np
@@ -19,9 +18,9 @@ class Broadcast(enum.Enum):
 
 
 # The channel at each place along an axis. `None` is an axis that holds none, such as the batch.
-Axis: TypeAlias = np.ndarray | Broadcast | None
-Axes: TypeAlias = tuple[Axis, ...]
-Counts: TypeAlias = Mapping[int, int]  # How many channels each group keeps, if not all.
+type Axis = np.ndarray | Broadcast | None
+type Axes = tuple[Axis, ...]
+type Counts = Mapping[int, int]  # How many channels each group keeps, if not all.
 
 
 class Ties:
@@ -55,7 +54,7 @@ class Ties:
         channels = [axis for axis in axes if isinstance(axis, np.ndarray)]
         self._pairs += [np.stack([axis, np.full_like(axis, PINNED)]) for axis in channels]
 
-    def groups(self) -> "Groups":
+    def groups(self) -> Groups:
         first, second = np.concatenate(self._pairs, axis=1)
         links = coo_array((np.ones(len(first), bool), (first, second)), (self._count,) * 2)
         count, merged = connected_components(links, directed=False)

@@ -40,7 +40,7 @@ class Step:
     index: int
     kind: str  # The operation's type, or "layer".
     call: LayerCall  # The innermost.
-    inputs: list["Step"]
+    inputs: list[Step]
     owners: list[keras.Layer]  # Of the weights that it reads.
     live: bool  # Whether its result depends on the data.
     outputs: list[Tensor]

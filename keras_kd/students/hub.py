@@ -3,14 +3,14 @@
 import inspect
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import keras
 
 from keras_kd.common.interception import class_of
 from keras_kd.students.configs import unfrozen
 
-Key: TypeAlias = tuple[str, int | None]  # A config's entry, and the place in it if it is a list.
+type Key = tuple[str, int | None]  # A config's entry, and the place in it if it is a list.
 
 
 class Setting(NamedTuple):

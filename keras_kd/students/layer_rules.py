@@ -5,7 +5,7 @@ A layer without weights needs none, since its operations are followed one by one
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple
 
 import keras
 import numpy as np
@@ -22,7 +22,7 @@ from keras_kd.students.operations import blank, contract
 from keras_kd.students.readers import Reader, Visit, Window
 
 # The size that an axis of a weight will have. `None` stands for the layer's output.
-Sizes: TypeAlias = Callable[[keras.Variable | None, int], int]
+type Sizes = Callable[[keras.Variable | None, int], int]
 
 
 class Call(NamedTuple):

@@ -3,7 +3,6 @@
 import math
 import string
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -12,7 +11,7 @@ from keras_kd.common.types import Tensor
 from keras_kd.students.channels import PINNED, Axes, Axis, Broadcast, Ties
 
 # From an operation and the axes of its inputs to those of its outputs.
-OperationRule: TypeAlias = Callable[[Ties, tf.Operation, Sequence[Axes]], list[Axes]]
+type OperationRule = Callable[[Ties, tf.Operation, Sequence[Axes]], list[Axes]]
 
 _ELEMENTWISE = """
     Abs Add AddN AddV2 BiasAdd BroadcastTo Cast ClipByValue Cos DivNoNan Elu EnsureShape Equal Erf
@@ -183,7 +182,9 @@ def _resize(ties: Ties, op: tf.Operation, inputs: Sequence[Axes]) -> list[Axes]:
         return axis if old == new and pooled == 1 else ties.tie(axis, None)
 
     old = op.inputs[index].shape
-    return [tuple(map(passed, inputs[index], old, x.shape, window)) for x in op.outputs]
+    return [
+        tuple(map(passed, inputs[index], old, x.shape, window, strict=False)) for x in op.outputs
+    ]
 
 
 def _strided_slice(ties: Ties, op: tf.Operation, inputs: Sequence[Axes]) -> list[Axes]:
@@ -211,7 +212,7 @@ def _gather(ties: Ties, op: tf.Operation, inputs: Sequence[Axes]) -> list[Axes]:
     (along,), shared = _constant(op, 2) % len(inputs[0]), op.get_attr("batch_dims")
     values, indices = inputs[:2]
     ties.pin(values[along], *indices[shared:])
-    batch = map(ties.tie, values[:shared], indices[:shared])
+    batch = map(ties.tie, values[:shared], indices[:shared], strict=False)
     return [(*batch, *values[shared:along], *[None] * len(indices[shared:]), *values[along + 1 :])]
 
 
@@ -221,7 +222,7 @@ def _tile(ties: Ties, op: tf.Operation, inputs: Sequence[Axes]) -> list[Axes]:
             return np.tile(axis, new // old)
         return Broadcast.AXIS if old == 1 < new else axis
 
-    return [tuple(map(tiled, inputs[0], op.inputs[0].shape, op.outputs[0].shape))]
+    return [tuple(map(tiled, inputs[0], op.inputs[0].shape, op.outputs[0].shape, strict=False))]
 
 
 def _product(ties: Ties, op: tf.Operation, inputs: Sequence[Axes]) -> list[Axes]:

@@ -9,6 +9,7 @@ from keras import tree
 
 from keras_kd.common.batches import as_tensors, batches
 from keras_kd.common.rows import count_rows, take_rows
+from keras_kd.common.strings import with_text_as_tensors
 from keras_kd.common.types import Tensor, Tree
 from keras_kd.probing.padding import PaddingInputs
 from keras_kd.probing.preprocessing import own_preprocessor
@@ -57,8 +58,7 @@ def without_spare_padding(model: keras.Model, inputs: Tree) -> Tree:
 
 def _shuffled(x: Tree) -> Tree:
     """Rows from all over arrays, which may be sorted. Other sources are read from their start."""
-    if isinstance(x, list | tuple) and x and all(isinstance(row, str) for row in x):
-        x = np.array(x, object)
+    x = with_text_as_tensors(x)
     lengths = {getattr(leaf, "shape", (None,))[0] for leaf in tree.flatten(x)}
     if len(lengths) != 1 or not (length := lengths.pop()):
         return x

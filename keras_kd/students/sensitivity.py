@@ -123,4 +123,4 @@ def _by_channel(graph: ChannelGraph, layer: keras.Layer, gradient: np.ndarray) -
     if getattr(layer, "data_format", None) == "channels_first":
         gradient = np.moveaxis(gradient, 1, -1)
     channels = gradient.shape[-len(graph.rules[layer].readers[0].out_axes) :]
-    return gradient.reshape(len(gradient), -1, np.prod(channels))
+    return gradient.reshape(len(gradient), -1, int(np.prod(channels)))

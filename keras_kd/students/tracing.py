@@ -18,7 +18,7 @@ class LayerCall:
     """One call of a layer, which made the graph's operations from `start` to `end`."""
 
     layer: keras.Layer
-    parent: "LayerCall | None"
+    parent: LayerCall | None
     inputs: list[Tensor]
     options: dict[str, Any]
     start: int

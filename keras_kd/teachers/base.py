@@ -7,6 +7,7 @@ from typing import Any
 import keras
 
 from keras_kd.common.types import Tap, Tree
+from keras_kd.probing.preprocessing import Pipeline
 from keras_kd.probing.records import TapTable, TapValues
 
 
@@ -75,11 +76,16 @@ class Teacher(abc.ABC):
 
     @property
     @abc.abstractmethod
+    def pipeline(self) -> Pipeline:
+        """The Keras model that gives its answers, with its preprocessing. This opens a file."""
+
+    @property
+    @abc.abstractmethod
     def layers(self) -> list[keras.Layer]:
         """What is saved with the Distiller."""
 
     @abc.abstractmethod
-    def separate_copy(self) -> "Teacher":
+    def separate_copy(self) -> Teacher:
         """The same teacher, sharing no layer with anything."""
 
     @abc.abstractmethod
@@ -87,7 +93,7 @@ class Teacher(abc.ABC):
         """Shows it a real batch."""
 
     @abc.abstractmethod
-    def trace(self, taps: Iterable[Tap], x_spec: Tree, dtype: str | None) -> "TeacherPass":
+    def trace(self, taps: Iterable[Tap], x_spec: Tree, dtype: str | None) -> TeacherPass:
         """Finds the taps for batches like `x_spec`. `dtype` is a precision to compute in."""
 
 
@@ -110,7 +116,7 @@ class TeacherPass(abc.ABC):
         """Whether `answers` can be compiled."""
 
     @abc.abstractmethod
-    def checked_on(self, x: Tree, scored: Collection[str]) -> "TeacherPass":
+    def checked_on(self, x: Tree, scored: Collection[str]) -> TeacherPass:
         """The pass after a trial on real rows, which also shows the heads of the `scored` taps."""
 
     @abc.abstractmethod
@@ -138,6 +144,10 @@ class TeacherPass(abc.ABC):
     @abc.abstractmethod
     def answers(self, inputs: Tree, consulted: Tree) -> TapValues:
         """The values at its taps, eagerly or in the caller's graph."""
+
+    @abc.abstractmethod
+    def in_its_precision(self, run: Callable[[], Tree]) -> Tree:
+        """Runs some of its layers as its own pass would."""
 
     @abc.abstractmethod
     def fingerprinter(self, summarize: Callable[[TapValues], Tree], inputs: Tree) -> Fingerprinter:

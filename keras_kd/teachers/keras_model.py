@@ -67,7 +67,7 @@ class KerasTeacher(Teacher):
 
     def meet(self, x: Tree) -> None:
         if kinds.externals(self._given):
-            kinds.meet(self._given, self._pipeline().inputs(x))
+            kinds.meet(self._given, self.pipeline.inputs(x))
 
     def trace(self, taps: Iterable[Tap], x_spec: Tree, dtype: str | None) -> TeacherPass:
         if dtype and (externals := kinds.externals(self._given)):
@@ -77,10 +77,9 @@ class KerasTeacher(Teacher):
             )
         kind = HostedPass if kinds.hosts(self._given) else GraphPass
         if dtype == "int8":  # LiteRT folds BatchNorm itself.
-            return FloatFirstPass.trace(
-                self._pipeline(), list(taps), x_spec, Shortcuts(False, None)
-            )
-        return kind.trace(self._pipeline(), list(taps), x_spec, Shortcuts(fold=True, dtype=dtype))
+            return FloatFirstPass.trace(self.pipeline, list(taps), x_spec, Shortcuts(False, None))
+        return kind.trace(self.pipeline, list(taps), x_spec, Shortcuts(fold=True, dtype=dtype))
 
-    def _pipeline(self) -> Pipeline:
+    @property
+    def pipeline(self) -> Pipeline:
         return Pipeline(kinds.model_of(self._given), self._preprocessing)

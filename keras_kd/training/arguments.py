@@ -11,7 +11,6 @@ from keras import tree
 from keras_kd import distribute
 from keras_kd.common import repairs
 from keras_kd.common.interception import all_layers
-from keras_kd.common.private_api import Compiled
 from keras_kd.common.types import Tree
 from keras_kd.losses import DistillationLoss
 from keras_kd.losses.default import Default
@@ -131,16 +130,16 @@ def check_labels(y: Any, argument: str) -> None:
 
 
 def with_labels(
-    compiled: Compiled, y: Tree, sample_weight: Tree, validation: Tree = None
+    setup: Setup, y: Tree, sample_weight: Tree, validation: Tree = None
 ) -> tuple[Tree, Tree]:
     """`y` and the validation data: checked if labels are needed, and else fit for Keras."""
-    if compiled.needs_labels:
+    if setup.compiled.needs_labels and setup.student.preprocessor is None:  # That may make them.
         if validation is not None:
             _check_validation_labels(validation)
         return y, validation
     if isinstance(validation, tuple | list) and len(validation) == 3:
         x, labels, weights = validation
-        validation = x, with_labels(compiled, labels, weights)[0], weights
+        validation = x, with_labels(setup, labels, weights)[0], weights
     unlabelled = y is None and sample_weight is not None
     return repairs.empty_labels(sample_weight) if unlabelled else y, validation
 

@@ -31,7 +31,7 @@ class Score(NamedTuple):
     parts: Mapping[str, float]  # Unweighted, by a key that spells out each one's formula.
     factors: Mapping[str, float]  # With which they add up to the log.
 
-    def best_as_of(self, later: "Score", scheduled: bool) -> float:
+    def best_as_of(self, later: Score, scheduled: bool) -> float:
         """The value to which `later.value` must be compared."""
         if self.factors == later.factors and not scheduled:
             return self.value

@@ -25,7 +25,7 @@ class Note(NamedTuple):
         return json.dumps({_KEY: self})
 
     @staticmethod
-    def parse(text: str) -> "Note | None":
+    def parse(text: str) -> Note | None:
         with contextlib.suppress(KeyError, TypeError, ValueError):
             score, rises, student = json.loads(text)[_KEY]
             return Note(Score(*score), rises, student)

@@ -10,8 +10,10 @@ from keras import tree
 
 from keras_kd import distribute
 from keras_kd.common.batches import as_tensors
-from keras_kd.common.types import Logs, Strategy, Tensor, Tree
+from keras_kd.common.types import Logs, Tensor, Tree
 from keras_kd.training.plan import Feed, TrainingPlan
+from keras_kd.training.preparer import Preparer
+from keras_kd.training.setup import Prepared, Setup
 
 
 class Run(NamedTuple):
@@ -22,6 +24,7 @@ class Run(NamedTuple):
     kind: Literal["fit", "evaluate", "one step"] = "one step"
     validates: bool = False
     may_resume: bool = False
+    resample: Callable[[Tree], Tree] | None = None  # From prompts to a batch, just before its step.
 
 
 class ReplicaBatch(tuple):
@@ -47,9 +50,9 @@ class Loop:
     only, in every mode: XLA and strategies included.
 
     Args:
+        setup: Gives the Distiller's, as it is now.
         plan_for: From the first batch of a pass and `training` to the plan.
         training: Whether the steps update the student.
-        strategy: Whose replicas run them.
         steps: For each call: Keras's `steps_per_execution`.
         own_step: A subclass's step. It may change the batch or the teacher, so it gets no targets.
         transform: A subclass's change to the local replicas' batches.
@@ -57,14 +60,16 @@ class Loop:
 
     def __init__(
         self,
-        plan_for: Callable[[Tree, bool], TrainingPlan],
+        setup: Callable[[], Setup],
+        plan_for: Callable[[Prepared, bool], TrainingPlan],
         training: bool,
-        strategy: Strategy,
         steps: int,
         own_step: Callable[[Tree], Logs] | None,
         transform: Callable[[Sequence[Tree]], Sequence[Tree]] | None,
     ) -> None:
-        self._plan_for, self._training, self._strategy = plan_for, training, strategy
+        self._plan_for, self._training = plan_for, training
+        self._strategy = strategy = setup().strategy
+        self._preparer = Preparer(setup)
         self._steps, self._own_step, self._transform = steps, own_step, transform
         self._plan: TrainingPlan | None = None
         # A step does not keep a CPU busy, so the next one's data and targets come almost free.
@@ -106,13 +111,16 @@ class Loop:
         batches, counted = distribute.split(self._strategy, as_tensors(batch))
         if self._transform:
             batches = list(map(as_tensors, self._transform(batches)))
-        plan = self._plan if self._plan and self._done else self._start(batches[0])
-        targets: Sequence[Tree] = [None] * len(batches)
-        if not self._own_step:
-            targets = plan.targets(batches, self._training, self._run.teacher_may_change)
-        return list(map(Feed, batches, targets, counted))
+        if self._run.resample:
+            batches = list(map(self._run.resample, batches))
+        prepared = self._preparer(batches, first=not self._done)
+        plan = self._plan if self._plan and self._done else self._start(prepared[0])
+        if self._own_step:
+            return list(map(Feed, batches, [None] * len(batches), counted, strict=True))
+        targets = plan.targets(prepared, self._training, self._run.teacher_may_change)
+        return list(map(Feed, [x.batch for x in prepared], targets, counted, strict=True))
 
-    def _start(self, batch: Tree) -> TrainingPlan:
+    def _start(self, batch: Prepared) -> TrainingPlan:
         plan = self._plan_for(batch, self._training)
         if plan is not self._plan:
             step = plan.train_step if self._training else plan.test_step
@@ -125,7 +133,7 @@ class Loop:
     def _may_read_ahead(self, plan: TrainingPlan, feeds: Sequence[Feed]) -> bool:
         if plan.setup.mode.eager or self._run.teacher_may_change or not self._reads_ahead:
             return False
-        if self._done >= self._run.steps:
+        if self._done >= self._run.steps or self._run.resample:
             return False
         # New shapes may need a trace, and two threads must not trace a shared layer at once.
         shapes = [x.shape for x in tree.flatten(feeds) if x is not None]

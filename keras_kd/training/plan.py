@@ -15,19 +15,23 @@ from keras_kd.common.rows import count_rows
 from keras_kd.common.specs import has_labels, spec_of
 from keras_kd.common.types import Logs, Tensor, Tree
 from keras_kd.losses import LogitLoss
+from keras_kd.objective.auto_weights import SCALE
 from keras_kd.objective.counting import BatchCounting
 from keras_kd.objective.labels import find_label_losses
+from keras_kd.objective.means import Gradient
 from keras_kd.objective.objective import Objective, features_only
 from keras_kd.objective.own_loss import overrides_loss, own_loss, own_loss_applies
 from keras_kd.objective.pairing import find_agreement, pair_taps, with_task
+from keras_kd.objective.wide_means import find_wide_head
 from keras_kd.probing.gradient_reach import weights_beyond
 from keras_kd.probing.padding import PaddingInputs
 from keras_kd.probing.probe import ModelProbe
-from keras_kd.probing.records import TapTable, TapValues
+from keras_kd.probing.records import TapValues
+from keras_kd.probing.tokens import check_same_tokens
 from keras_kd.teachers.base import TeacherPass
 from keras_kd.teachers.cache.source import TargetSource
 from keras_kd.training import arguments
-from keras_kd.training.setup import Setup
+from keras_kd.training.setup import Prepared, Setup
 from keras_kd.training.student_checks import check_inference
 from keras_kd.training.teacher_checks import TeacherChecks
 
@@ -38,6 +42,7 @@ class Feed(NamedTuple):
     batch: Tree  # `(x, y, sample_weight)`, cut to what was given.
     targets: Tree  # `None` makes the step run the teacher.
     counted: Tensor | None  # 0 where the rows are copies of another replica's.
+    teacher_x: Tree = None  # Where there are no targets.
 
 
 class TrainingPlan:
@@ -46,15 +51,14 @@ class TrainingPlan:
     A batch flows one way: `targets`, then the student's pass, the terms and the update.
     """
 
-    def __init__(self, setup: Setup, batch: Tree) -> None:
-        x, y, _ = unpack_x_y_sample_weight(batch)
+    def __init__(self, setup: Setup, first: Prepared) -> None:
+        batch, x = first.batch, first.batch[0]
         schedules.check_alpha(setup.alpha)
         arguments.check_cache(setup.teacher.given, setup.cache)
         PaddingInputs(x, setup.student.model).check()
-        teacher, student = _probe_models(setup, x)
+        teacher, student = _probe_models(setup, x, first.teacher_x)
         self.setup, self._teacher, self._student = setup, teacher, student
-        self.objective = objective = _objective(setup, teacher.table, student, batch)
-        setup.compiled.build_metrics(y, student.table.output_specs)
+        self.objective = objective = _objective(setup, teacher, student, batch)
         arguments.check_built(setup, objective.losses)
         self._source = TargetSource(
             teacher, objective.targets, setup.cache, setup.strategy, setup.mode
@@ -106,11 +110,11 @@ class TrainingPlan:
         return distribute.step_function(setup.strategy, step, mode, setup.optimizer, setup.logs)
 
     def targets(
-        self, batches: Sequence[Tree], training: bool, teacher_may_change: bool
+        self, batches: Sequence[Prepared], training: bool, teacher_may_change: bool
     ) -> Sequence[Tree]:
         """What the step needs from the teacher, for each local replica's batch."""
-        targets = self._source.fetch([batch[0] for batch in batches], training, teacher_may_change)
-        for batch, own in zip(batches, targets, strict=True):
+        targets = self._source.fetch([x.teacher_x for x in batches], training, teacher_may_change)
+        for (batch, _), own in zip(batches, targets, strict=True):
             self._checks.before_step(batch, own, training)
         return targets
 
@@ -121,7 +125,7 @@ class TrainingPlan:
         optimizer = self.setup.optimizer
         targets = self._targets_of(feed)
         with _restored([w for w in self._idle if not w.trainable]), tf.GradientTape() as tape:
-            parts, values = self._forward(feed, targets, training=True)
+            parts, values = self._forward(feed, targets, Gradient(optimizer.scale_loss(1.0)))
             loss = optimizer.scale_loss(tf.reduce_sum(parts))
         weights = self._trained_weights()
         gradients = tape.gradient(loss, weights)
@@ -133,7 +137,7 @@ class TrainingPlan:
         return self.setup.logs()
 
     def test_step(self, feed: Feed) -> Logs:
-        self._forward(feed, self._targets_of(feed), training=False)
+        self._forward(feed, self._targets_of(feed), gradient=None)
         return self.setup.logs()
 
     def expect_new_data(self) -> None:
@@ -160,18 +164,22 @@ class TrainingPlan:
         return BatchCounting(batch, self._student.table, self.objective.label_losses)
 
     def _targets_of(self, feed: Feed) -> Tree:
-        return self._source.live(feed.batch[0]) if feed.targets is None else feed.targets
+        return self._source.live(feed.teacher_x) if feed.targets is None else feed.targets
 
-    def _forward(self, feed: Feed, targets: Tree, training: bool) -> tuple[Tensor, TapValues]:
+    def _forward(
+        self, feed: Feed, targets: Tree, gradient: Gradient | None
+    ) -> tuple[Tensor, TapValues]:
         """Runs the student once, and updates the logs. Returns this replica's parts of the loss."""
         student, compiled, optimizer = self.setup.student, self.setup.compiled, self.setup.optimizer
         x, y, sample_weight = unpack_x_y_sample_weight(feed.batch)
+        training, wide = gradient is not None, self.objective.wide
         inputs = student.inputs(x, training)
         with distribute.own_added_losses(student.model):
             result = self._student.run(inputs, training)
         regularisers = student.model.losses
         labelled = y, result.outputs, sample_weight
-        compiled.update_metrics(*distribute.counted_rows(labelled, feed.counted))
+        if not (wide and wide.update_metrics):
+            compiled.update_metrics(*distribute.counted_rows(labelled, feed.counted))
         own = None
         if self.objective.own_loss:
             own = own_loss(student.model, compiled, inputs, *labelled, training)
@@ -184,12 +192,15 @@ class TrainingPlan:
             regularisers,
             step=0 if optimizer is None else tf.convert_to_tensor(optimizer.iterations),
             counted=feed.counted,
+            gradient=gradient,
         )
         return parts, result.values
 
     def _gradient_norms(self, feed: Feed) -> Logs:
         def forward() -> Mapping[str, Tensor]:
-            parts, _ = self._forward(feed, self._targets_of(feed), training=True)
+            parts, _ = self._forward(
+                feed, self._targets_of(feed), Gradient(SCALE, of_each_part=True)
+            )
             return self.objective.apart_from_auto(parts)
 
         return self.setup.auto_weights.measure(forward, self.setup.student.model.trainable_weights)
@@ -199,12 +210,15 @@ class TrainingPlan:
         return [weight for weight in self.setup.trainable_variables() if id(weight) not in idle]
 
 
-def _probe_models(setup: Setup, x: Tree) -> tuple[TeacherPass, ModelProbe]:
+def _probe_models(setup: Setup, x: Tree, teacher_x: Tree) -> tuple[TeacherPass, ModelProbe]:
     """Both models, with the heads known of all taps that may score classes."""
-    setup.teacher.meet(x)
-    teacher, student = setup.trace(spec_of(x))
+    setup.teacher.meet(teacher_x)
+    teacher, student = setup.trace(spec_of(x), spec_of(teacher_x))
     terms = pair_taps(setup.losses, teacher.table, student.table)
     arguments.check_layout(setup.teacher.given, terms)
+    if by_position := [x.loss.name for x in terms if any(tap.padding for tap in x.taps)]:
+        inputs = {"teacher": teacher.inputs(teacher_x), "student": setup.student.inputs(x)}
+        check_same_tokens(inputs, f"Loss '{by_position[0]}' compares the models")
     labelled = setup.compiled.has_loss or overrides_loss(setup.student.model)
     outputs_count = labelled or any(term.reads_scores for term in terms)
     scored = []
@@ -216,23 +230,26 @@ def _probe_models(setup: Setup, x: Tree) -> tuple[TeacherPass, ModelProbe]:
             if tap.is_output or isinstance(term.loss, LogitLoss)
         ]
         scored.append({tap.key for tap in taps + table.outputs * outputs_count})
-    return teacher.checked_on(x, scored[0]), student.with_heads_from_values(
+    return teacher.checked_on(teacher_x, scored[0]), student.with_heads_from_values(
         x, scored[1], trained=False
     )
 
 
-def _objective(setup: Setup, teacher: TapTable, student: ModelProbe, batch: Tree) -> Objective:
+def _objective(setup: Setup, teacher: TeacherPass, student: ModelProbe, batch: Tree) -> Objective:
     _, y, sample_weight = unpack_x_y_sample_weight(batch)
     labels = find_label_losses(setup.compiled, student.table, y, sample_weight)
     own = own_loss_applies(student, setup.compiled, y, sample_weight)
     positions = BatchCounting(batch, student.table, labels).position_shapes
-    paired = pair_taps(setup.losses, teacher, student.table)
+    paired = pair_taps(setup.losses, teacher.table, student.table)
     terms = [with_task(term, labels).built(positions) for term in paired]
     alpha = setup.alpha if labels or own else 0.0
     agreement = None
     if not features_only(alpha, terms):
-        agreement = find_agreement(terms, teacher, student.table, labels)
-    return Objective(terms, labels, own, alpha, setup.auto_weights, agreement)
+        agreement = find_agreement(terms, teacher.table, student.table, labels)
+    setup.compiled.build_metrics(y, student.table.output_specs)
+    parts = terms, [] if own else labels, agreement
+    wide = find_wide_head(*parts, student.table, setup.compiled, y, teacher.in_its_precision)
+    return Objective(terms, labels, own, alpha, setup.auto_weights, agreement, wide)
 
 
 def _zero_unless(condition: Tensor, gradient: Tensor) -> Tensor:

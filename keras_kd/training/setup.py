@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import keras
 from keras import tree
@@ -21,9 +22,17 @@ from keras_kd.probing.gradient_reach import run_differentiably
 from keras_kd.probing.preprocessing import Pipeline
 from keras_kd.probing.probe import ModelProbe
 from keras_kd.probing.taps import is_built
+from keras_kd.probing.tokens import sharing_tokens
 from keras_kd.teachers.base import Teacher, TeacherPass
 from keras_kd.teachers.cache.store import TeacherCache
 from keras_kd.training.data_memory import DataMemory
+
+
+class Prepared(NamedTuple):
+    """One replica's batch, as each model takes it."""
+
+    batch: Tree  # The student's `(x, y, sample_weight)`, cut to what there is.
+    teacher_x: Tree
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,20 +76,27 @@ class Setup:
     def lacks_weights(self) -> bool:
         return any(map(_lacks_weights, self.layers))
 
-    def trace(self, x_spec: Tree) -> tuple[TeacherPass, ModelProbe]:
+    def prepare(self, batch: Tree) -> Prepared:
+        """Applies a KerasHub student's own preprocessor, as its `fit` would."""
+        if self.student.preprocessor is None:
+            return Prepared(batch, batch[0])
+        own = self.student.prepared(batch)
+        return Prepared(own, sharing_tokens(self.teacher.pipeline, self.student, batch[0], own))
+
+    def trace(self, x_spec: Tree, teacher_x_spec: Tree) -> tuple[TeacherPass, ModelProbe]:
         """Builds both models for batches like `x_spec`, and finds the losses' taps in them."""
         teacher_taps = tree.flatten([loss.teacher_layer for loss in self.losses])
         student_taps = tree.flatten([loss.student_layer for loss in self.losses])
         check_gradients = functools.partial(run_differentiably, self.student.model)
         return (
-            self.teacher.trace(teacher_taps, x_spec, self.teacher_dtype),
+            self.teacher.trace(teacher_taps, teacher_x_spec, self.teacher_dtype),
             ModelProbe.trace("student", self.student, student_taps, x_spec, True, check_gradients),
         )
 
     def build(self, x_spec: Tree) -> list[Term]:
         """Makes the models' and the adapters' weights, which needs no data. Returns the terms."""
         with self.strategy.scope():
-            teacher, student = self.trace(x_spec)
+            teacher, student = self.trace(x_spec, x_spec)
             return [term.built() for term in pair_taps(self.losses, teacher.table, student.table)]
 
     def build_on(self, x: Tree) -> list[Term]:

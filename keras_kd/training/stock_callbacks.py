@@ -10,7 +10,7 @@ from keras import tree
 from keras.callbacks import Callback, CallbackList
 
 from keras_kd import distribute
-from keras_kd.losses.default import RawOutputs
+from keras_kd.losses.default import NextTokens, RawOutputs
 from keras_kd.training.best_epochs import EpochJudge
 from keras_kd.training.plan import TrainingPlan
 from keras_kd.training.setup import Setup
@@ -59,7 +59,9 @@ def _listed(callbacks: Any) -> list[Callback]:
 
 def _set_monitor_modes(callbacks: Sequence[Callback], terms: Collection[str]) -> None:
     """Keras can guess only for `loss` and compiled metrics whether more is better."""
-    modes = dict.fromkeys(["student_loss", RawOutputs.NAME, *terms], "min") | {"agreement": "max"}
+    modes = dict.fromkeys(["student_loss", RawOutputs.NAME, NextTokens.NAME, *terms], "min") | {
+        "agreement": "max"
+    }
     for callback in callbacks:
         if getattr(callback, "mode", None) == "auto":
             key = str(getattr(callback, "monitor", "")).removeprefix("val_")

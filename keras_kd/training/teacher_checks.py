@@ -38,7 +38,7 @@ class TeacherChecks:
                 if not sound:
                     raise ValueError(_complaint(term))
         if training and self._chance and not self._chance.done:
-            self._observe(self._chance, batch, targets["top"])
+            self._observe(self._chance, batch, targets)
 
     def inside_step(self, batch: Tree, targets: Tree, values: TapValues) -> Tensor:
         """For a step that ran the teacher itself. XLA drops assertions, so it also gets a flag."""
@@ -60,7 +60,7 @@ class TeacherChecks:
             )
         ]
 
-    def _observe(self, chance: ChanceCheck, batch: Tree, top: Tree) -> None:
+    def _observe(self, chance: ChanceCheck, batch: Tree, targets: Tree) -> None:
         assert self._objective.agreement
         tap, y = self._objective.agreement.student, keras.utils.unpack_x_y_sample_weight(batch)[1]
         label_loss = label_loss_on(tap, self._objective.label_losses)
@@ -68,7 +68,11 @@ class TeacherChecks:
             y = tree.flatten(y)[label_loss.label_index]
         masks, weights = self._counting(batch).at(tap)
         own = self._masks[True](batch[0])["top"] if tap.masked else []
-        chance.observe(top["classes"], y, [*top["masks"], *own, *masks, weights])
+        limits = [*targets["top"]["masks"], *own, *masks, weights]
+        if isinstance(y, tf.Tensor):
+            chance.observe(self._objective.top_classes(targets), y, limits)
+        else:
+            chance.done = True
 
     def _counting(self, batch: Tree) -> BatchCounting:
         return BatchCounting(batch, self._student.table, self._objective.label_losses)

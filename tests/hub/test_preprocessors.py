@@ -50,12 +50,12 @@ def test_a_shared_preprocessor_is_saved_whole(tmp_path, given):
     assert_close(logs_of(loaded, tf.constant(TEXTS))["loss"], expected)
 
 
-@pytest.mark.parametrize(
-    ("make", "x"), [(tiny.gpt2, tf.constant(TEXTS)), (tiny.text_classifier, tiny.TOKENS)]
-)
-def test_one_that_makes_labels_or_does_not_fit_the_data_is_named(make, x):
+def test_tokens_pass_it_and_other_data_that_does_not_fit_names_it():
+    distiller = compiled(*(tiny.text_classifier(seed=seed, num_layers=1) for seed in (1, 2)))
+    tokens = distiller.student.preprocessor(TEXTS)
+    assert_close(logs_of(distiller, tokens), logs_of(distiller, TEXTS))
     with pytest.raises((TypeError, ValueError), match="set the model's `preprocessor` to None"):
-        fit(compiled(make(), make()), x)
+        fit(distiller, {"words": np.array(TEXTS)})
 
 
 def test_raw_text_trains_where_keras_would_choose_xla_and_is_served(tmp_path):

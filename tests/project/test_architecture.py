@@ -12,7 +12,7 @@ MODULES = sorted(PACKAGE.rglob("*.py"))
 LEVELS = [
     ["__init__"],
     ["distiller", "callbacks"],
-    ["students", "specialists", "shipping"],
+    ["students", "specialists", "shipping", "data"],
     ["training"],
     ["objective"],
     ["teachers"],

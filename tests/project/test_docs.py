@@ -7,7 +7,16 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import CLASSES, ROOT, from_logits, integers, mirrored, normal
+from helpers import (
+    CLASSES,
+    ROOT,
+    from_logits,
+    integers,
+    mirrored,
+    normal,
+    padded_tokens,
+    transformer,
+)
 from keras import layers
 
 import keras_kd as kd
@@ -15,7 +24,7 @@ import keras_kd as kd
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PUBLIC = {
     name: thing
-    for module in (kd, kd.callbacks, kd.losses, kd.specialists, kd.teachers)
+    for module in (kd, kd.callbacks, kd.data, kd.losses, kd.specialists, kd.teachers)
     for name in module.__all__
     if callable(thing := getattr(module, name))
 }
@@ -67,6 +76,11 @@ def run(text, name, tmp_path, monkeypatch):
         "loss": from_logits(),
         "make_student": lambda: network(4, "student"),
     }
+    if "coder" in "".join(blocks(text)):
+        for kind in "encoder", "decoder":
+            names[kind] = transformer(1, 2, heads=4, causal=kind == "decoder")
+            names[f"small_{kind}"] = transformer(2, causal=kind == "decoder")
+        names["tokens"] = padded_tokens(8, 6)
     for block in blocks(text):
         exec(compile(block, name, "exec"), names)
     np.testing.assert_equal(names["teacher"].get_weights(), before)

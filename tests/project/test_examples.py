@@ -63,9 +63,8 @@ def test_distillation_helps_in_the_quickstart(run):
     assert distilled < alone / 2
 
 
-@pytest.mark.parametrize("example", ["applications", "language_model"])
-def test_the_examples_with_their_own_data(run, example):
-    assert errors(run(example, *BRIEF))
+def test_an_application_as_the_teacher(run):
+    assert errors(run("applications", *BRIEF))
 
 
 def test_mnist_reloads_its_teacher(run, loads, monkeypatch):

@@ -55,7 +55,7 @@ class TeacherCache:
         self._sections: dict[str, Section] = {}
 
     @classmethod
-    def from_argument(cls, value: Any) -> "TeacherCache":
+    def from_argument(cls, value: Any) -> TeacherCache:
         """The cache that the Distiller's `teacher_cache` stands for."""
         if isinstance(value, TeacherCache):
             return value
@@ -94,7 +94,7 @@ class TeacherCache:
         return {"folder": self.folder and str(self.folder), "max_bytes": self.max_bytes}
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "TeacherCache":
+    def from_config(cls, config: dict[str, Any]) -> TeacherCache:
         return cls(config["folder"] and Path(config["folder"]), config["max_bytes"])
 
     def section(self, fingerprint: str) -> Section:

@@ -127,5 +127,5 @@ def _digest(parts: list[Path]) -> str:
 def _load_keras(path: Path) -> keras.Model:
     try:  # Its loss shows what its outputs are.
         return keras.saving.load_model(path)
-    except (TypeError, ValueError):  # But a loss or metric of its author's own is no obstacle.
+    except TypeError, ValueError:  # But a loss or metric of its author's own is no obstacle.
         return keras.saving.load_model(path, compile=False)

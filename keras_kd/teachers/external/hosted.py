@@ -49,7 +49,7 @@ class Hosted(External):
         return BareCall(lambda: self(x))
 
     @functools.cached_property
-    def stand_in(self) -> "HostedModel":
+    def stand_in(self) -> HostedModel:
         return HostedModel(self, self.name)
 
     @property

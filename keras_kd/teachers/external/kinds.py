@@ -1,7 +1,7 @@
 """Tell the kinds of teacher apart, and find the external ones in a model."""
 
 import os
-from typing import Any, TypeAlias
+from typing import Any
 
 import keras
 
@@ -14,7 +14,7 @@ from keras_kd.teachers.external.function import Function
 from keras_kd.teachers.external.hosted import Hosted
 from keras_kd.teachers.external.stored import Stored
 
-AnyModel: TypeAlias = keras.Model | External
+type AnyModel = keras.Model | External
 
 
 def as_teacher(name: str, given: Any) -> AnyModel:

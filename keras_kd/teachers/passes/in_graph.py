@@ -91,6 +91,10 @@ class GraphPass(TeacherPass):
             return self._run(inputs, dataclasses.replace(self.shortcuts, fold=False))
         return self.probe.traced(inputs)
 
+    def in_its_precision(self, run: Callable[[], Tree]) -> Tree:
+        with _computing_in(self.shortcuts.dtype, all_layers(self._model)):
+            return run()
+
     def fingerprinter(self, summarize: Callable[[TapValues], Tree], inputs: Tree) -> Fingerprinter:
         if isinstance(self._model, StoredModel):
             raise UnsafeToCache("the teacher's answers are in the batch")

@@ -5,7 +5,7 @@ import keras
 import keras_hub
 import safetensors.numpy
 
-SST2_TOKENS = 40
+SST2_TOKENS, STSB_TOKENS = 40, 32
 _SST2_MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
 
@@ -19,6 +19,13 @@ def distilbert() -> keras.Model:
     )
     for layer, name in (model.pooled_dense, "pre_classifier"), (model.output_dense, "classifier"):
         layer.set_weights([stored[f"{name}.weight"].T, stored[f"{name}.bias"]])
+    return model
+
+
+def minilm() -> keras.Model:
+    """The sentence embedder, with its preprocessor."""
+    model = keras_hub.models.TextEmbedder.from_preset("hf://sentence-transformers/all-MiniLM-L6-v2")
+    model.preprocessor.sequence_length = STSB_TOKENS
     return model
 
 
