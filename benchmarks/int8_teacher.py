@@ -13,7 +13,7 @@ from tables import Table
 
 import keras_kd as kd
 
-SETTING = dataclasses.replace(SETTINGS["short"], teacher_epochs=8, epochs=4, views=2)
+SETTING = dataclasses.replace(SETTINGS["short"], teacher_epochs=5, epochs=3, views=2)
 SEEDS = 0, 1, 2
 
 

@@ -107,7 +107,9 @@ def test_text_is_evaluated_on_two_replicas_as_on_one():
 
 
 def test_a_vits_patches_are_a_map():
-    distiller = compiled(tiny.vit(), tiny.resnet(), Hint("transformer_block_4", "stack1_block1_out"))
+    distiller = compiled(
+        tiny.vit(), tiny.resnet(), Hint("transformer_block_4", "stack1_block1_out")
+    )
     distiller.summary(tiny.IMAGES[:4], print_fn=(lines := []).append)
     assert "(None, 4, 4, 32)" in lines[0] and fit(distiller, tiny.IMAGES[:4])["hint"][0] > 0
 
