@@ -57,7 +57,7 @@ def predict_function(model: keras.Model) -> Callable:
 
     def predict(batch: Tree) -> Tree:
         batches, counted = split(strategy, batch)
-        outputs = map(counted_rows, step(batches), counted, strict=True)
+        outputs = map(counted_rows, step(batches), counted)
         return gather(strategy, list(outputs))
 
     return lambda batches: tree.map_structure(lambda *x: tf.concat(x, 0), *map(predict, batches))

@@ -58,7 +58,7 @@ def added_up(
     def step(start: Tensor, sums: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
         places = start + tf.range(size)
         parts = function(tf.gather(order, places), places < count)
-        return start + size, list(map(_added, sums, parts, strict=False))
+        return start + size, list(map(_added, sums, parts))
 
     return tf.while_loop(lambda start, _: start < count, step, (0, zeros), parallel_iterations=1)[1]
 

@@ -25,9 +25,7 @@ class Snapshot:
 
     def differs(self) -> bool:
         values = self._read()
-        return len(values) != len(self._values) or any(
-            map(operator.is_not, values, self._values, strict=True)
-        )
+        return len(values) != len(self._values) or any(map(operator.is_not, values, self._values))
 
     def _read(self) -> list[object]:
         values: list[object] = []

@@ -32,14 +32,14 @@ def check_file(
         return "It loads."
     with keras.StatelessScope():  # So that a random layer's seed stays as it was.
         first, again = (_predicted(student, batches[0]) for _ in range(2))
-    is_random = max(map(relative_error, first, again, strict=True)) > _FLOAT
+    is_random = max(map(relative_error, first, again)) > _FLOAT
     errors, same, rows = [], [], sum(map(count_rows, batches))
     for x, answer in zip(batches, answers, strict=True):
         with keras.StatelessScope():
             found, expected = tree.flatten(answer), _predicted(student, x)
         if (shapes := [y.shape for y in found]) != (wanted := [y.shape for y in expected]):
             raise ValueError(f"It gives outputs of shapes {shapes}, and the student {wanted}.")
-        errors.append(list(map(relative_error, found, expected, strict=True)))
+        errors.append(list(map(relative_error, found, expected)))
         same += _same_decisions(found, expected, agreement)
     if is_random:
         return "It runs. The student is random in inference, so only the shapes were compared."

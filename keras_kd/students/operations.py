@@ -182,9 +182,7 @@ def _resize(ties: Ties, op: tf.Operation, inputs: Sequence[Axes]) -> list[Axes]:
         return axis if old == new and pooled == 1 else ties.tie(axis, None)
 
     old = op.inputs[index].shape
-    return [
-        tuple(map(passed, inputs[index], old, x.shape, window, strict=False)) for x in op.outputs
-    ]
+    return [tuple(map(passed, inputs[index], old, x.shape, window)) for x in op.outputs]
 
 
 def _strided_slice(ties: Ties, op: tf.Operation, inputs: Sequence[Axes]) -> list[Axes]:
@@ -212,7 +210,7 @@ def _gather(ties: Ties, op: tf.Operation, inputs: Sequence[Axes]) -> list[Axes]:
     (along,), shared = _constant(op, 2) % len(inputs[0]), op.get_attr("batch_dims")
     values, indices = inputs[:2]
     ties.pin(values[along], *indices[shared:])
-    batch = map(ties.tie, values[:shared], indices[:shared], strict=False)
+    batch = map(ties.tie, values[:shared], indices[:shared])
     return [(*batch, *values[shared:along], *[None] * len(indices[shared:]), *values[along + 1 :])]
 
 
@@ -222,7 +220,7 @@ def _tile(ties: Ties, op: tf.Operation, inputs: Sequence[Axes]) -> list[Axes]:
             return np.tile(axis, new // old)
         return Broadcast.AXIS if old == 1 < new else axis
 
-    return [tuple(map(tiled, inputs[0], op.inputs[0].shape, op.outputs[0].shape, strict=False))]
+    return [tuple(map(tiled, inputs[0], op.inputs[0].shape, op.outputs[0].shape))]
 
 
 def _product(ties: Ties, op: tf.Operation, inputs: Sequence[Axes]) -> list[Axes]:

@@ -116,9 +116,9 @@ class Loop:
         prepared = self._preparer(batches, first=not self._done)
         plan = self._plan if self._plan and self._done else self._start(prepared[0])
         if self._own_step:
-            return list(map(Feed, batches, [None] * len(batches), counted, strict=True))
+            return list(map(Feed, batches, [None] * len(batches), counted))
         targets = plan.targets(prepared, self._training, self._run.teacher_may_change)
-        return list(map(Feed, [x.batch for x in prepared], targets, counted, strict=True))
+        return list(map(Feed, [x.batch for x in prepared], targets, counted))
 
     def _start(self, batch: Prepared) -> TrainingPlan:
         plan = self._plan_for(batch, self._training)

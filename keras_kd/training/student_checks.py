@@ -16,7 +16,7 @@ def check_inference(student: ModelProbe, x: Tree) -> None:
     probe = ModelProbe.trace("student", student.pipeline, student.wanted, spec_of(x))
     known = {output.key for output in trained if output.head is not Head.UNKNOWN}
     inferred = probe.with_heads_from_values(x, known, trained=False).table.outputs
-    alike = map(_reads_alike, trained, inferred, probe.table.outputs, strict=False)
+    alike = map(_reads_alike, trained, inferred, probe.table.outputs)
     if len(trained) != len(inferred) or not all(alike):
         described = (
             [f"{x.name} {x.shape}, {x.head.value}" for x in side] for side in (trained, inferred)

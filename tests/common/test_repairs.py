@@ -120,5 +120,6 @@ def test_each_replica_keeps_its_own_batch_statistics():
 
 @pytest.mark.slow
 def test_tf2onnx_has_no_rule_for_erfc():
-    script = "import tf2onnx; assert 'Erfc' not in str(tf2onnx.handler.tf_op.get_opsets())"
-    assert "Error" not in finish(start("-c", script))
+    script = "from tf2onnx import handler, tfonnx; print(handler.tf_op.get_opsets())"
+    rules = finish(start("-c", script))
+    assert "'Erf'" in rules and "'Erfc'" not in rules

@@ -140,6 +140,7 @@ CASES = {
 
 def test_every_loss_has_a_case():
     covered = {type(make()).__name__ for make, *_ in CASES.values()}
+    covered |= {"AttentionMaps", "MiniLM"}  # They need a model: see `test_encoders.py`.
     assert set(kd.losses.__all__) - covered == {"DistillationLoss", "LogitLoss"}
 
 

@@ -82,6 +82,7 @@ CASES = {
     "ignored labels, summed": case(
         data=(X, np.where(WEIGHTS, Y, -1), WEIGHTS[:, 0]),
         loss=lambda: from_logits(ignore_class=-1, reduction="sum"),
+        weighted_metrics=None,  # Keras's own cannot join a mask with a weight for each example.
     ),
     "softmax heads": case(
         teacher=lambda: model(1, head=[layers.Dense(V, "softmax")]),
@@ -100,7 +101,7 @@ CASES = {
 
 @pytest.mark.parametrize("name", CASES)
 def test_it_gives_the_plain_result(name, monkeypatch):
-    if name not in ("every loss", "two replicas"):  # XLA takes most of the time.
+    if name != "every loss":  # XLA takes most of the time.
         monkeypatch.setattr(wide_head, "FUSED", set())
     chunked, found = CASES[name]()
     monkeypatch.setattr(projection, "WIDE", 10**6)

@@ -153,7 +153,7 @@ def two_outputs():
     ("make", "message"),
     [
         (lambda: kd.Ensemble([]), "`members` must be a list"),
-        (lambda: kd.Ensemble([mlp(1), "b.keras"]), "`member_1` must be a `keras.Model`"),
+        (lambda: kd.Ensemble([mlp(1), 3]), "`member_1` must be a `keras.Model`"),
         (lambda: kd.Ensemble([mlp(1)], [1, 2]), r"must be 1 numbers.*\[1, 2\]"),
         (lambda: kd.Ensemble([mlp(1), mlp(2)], [2, -1]), "of at least 0"),
         (lambda: kd.Ensemble([mlp(1)], mean="median"), "'geometric'.*mean='median'"),

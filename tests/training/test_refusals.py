@@ -30,10 +30,9 @@ def old_model():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (lambda: {"teacher": "teacher.keras"}, "`teacher` must be a `keras.Model`.*teacher.keras"),
         (lambda: {"teacher": None}, "`teacher` must be a `keras.Model`"),
         (lambda: {"student": layers.Dense(2)}, "`student` must be a `keras.Model`"),
-        (lambda: {"teacher": old_model()}, "`tf_keras`"),
+        (lambda: {"teacher": old_model()}, "of Keras 3.*write a function.*Received: Functional"),
         (lambda: dict.fromkeys(["teacher", "student"], mlp(1)), "are the same model"),
         (lambda: {"distillation_losses": "kl"}, "must be a loss from `kd.losses`.*'kl'"),
         (lambda: {"distillation_losses": []}, "must be a loss from `kd.losses`"),
@@ -43,7 +42,7 @@ def old_model():
         (lambda: {"student_loss_weight": 1.5}, "from 0 to 1.*student_loss_weight=1.5"),
         (lambda: {"teacher_preprocessing": 255}, "`teacher_preprocessing` must be a function"),
         (lambda: {"teacher_cache": 3}, '`teacher_cache` must be "auto".*teacher_cache=3'),
-        (lambda: {"teacher_dtype": "int8"}, "`teacher_dtype` must be one of.*'int8'"),
+        (lambda: {"teacher_dtype": "int4"}, "`teacher_dtype` must be one of.*'int4'"),
     ],
 )
 def test_bad_arguments(arguments, message):

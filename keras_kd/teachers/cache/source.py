@@ -215,9 +215,7 @@ class TargetSource:
         hits = [i for i, row in enumerate(found[0]) if row] if self._guard.is_opaque else []
         if any(None in own for own in found):
             missing = [[i for i, row in enumerate(own) if row is None] for own in found]
-            computed = self._compute(
-                list(map(self._subset, inputs, missing, map(len, found), strict=True))
-            )
+            computed = self._compute(list(map(self._subset, inputs, missing, map(len, found))))
             for replica, indices in enumerate(missing):
                 packed = codec.pack(computed[replica])[: len(indices)]
                 if not watch.paused:

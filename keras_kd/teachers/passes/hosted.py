@@ -36,5 +36,5 @@ class HostedPass(ConsultingPass):
         return kinds.hosts(self._model)
 
     @property
-    def _rounding(self) -> float:
-        return 3e-2 if any(x.is_half_precision for x in self._hosts) else super()._rounding
+    def rounding(self) -> float:
+        return 3e-2 if any(x.is_half_precision for x in self._hosts) else super().rounding

@@ -105,15 +105,15 @@ class GraphPass(TeacherPass):
         except trials.BATCH_ERRORS as error:
             raise UnsafeToCache("the teacher needs a fixed batch size") from error
         fingerprint = GraphFingerprint(traced)
-        trials.check_rows_independent(traced, inputs, self._rounding)
-        return _TracedFingerprinter(traced, fingerprint, self.staleness, self._rounding)
+        trials.check_rows_independent(traced, inputs, self.rounding)
+        return _TracedFingerprinter(traced, fingerprint, self.staleness, self.rounding)
 
     @property
     def _model(self) -> keras.Model:
         return self.probe.pipeline.model
 
     @property
-    def _rounding(self) -> float:
+    def rounding(self) -> float:
         """How far two passes may differ, as a share of the largest value."""
         dtypes = {self.shortcuts.dtype, *(x.compute_dtype for x in all_layers(self._model))}
         return 3e-2 if dtypes & {"bfloat16", "float16"} else 1e-4
@@ -137,7 +137,7 @@ class GraphPass(TeacherPass):
             original = answers(Shortcuts(fold=False, dtype=None))
         except trials.BATCH_ERRORS:  # It takes whole batches only, which are costly to run eagerly.
             return unfolded
-        tolerance = 0.25 if dtype else self._rounding
+        tolerance = 0.25 if dtype else self.rounding
         if trials.answers_match(original, answers(self.shortcuts), tolerance):
             return self.shortcuts
         if dtype and not trials.answers_match(original, answers(unfolded), tolerance):

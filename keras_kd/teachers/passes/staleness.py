@@ -41,11 +41,7 @@ class StalenessCheck:
         if not self._stale and ((thorough and self._custom) or self._snapshot.differs()):
             with self._strategy.scope():
                 probe, preprocessing = self._retrace()
-                same = all(
-                    map(
-                        _same_function, self._first, (_trace_of(probe), preprocessing), strict=False
-                    )
-                )
+                same = all(map(_same_function, self._first, (_trace_of(probe), preprocessing)))
             self._stale = not same or probe.table != self._probe.table
             self._remember()
         return self._stale
@@ -66,7 +62,7 @@ def _trace_of(probe: ModelProbe) -> Trace:
 
 def _same_function(first: Trace, second: Trace) -> bool:
     return program_digest(first.graph) == program_digest(second.graph) and all(
-        map(_same_capture, first.captured_inputs, second.captured_inputs, strict=True)
+        map(_same_capture, first.captured_inputs, second.captured_inputs)
     )
 
 
