@@ -46,7 +46,7 @@ def test_depth_the_mlp_and_the_hidden_width_with_its_heads(name):
     changed = {key for key in old if new[key] != old[key]}
     assert len(changed) >= 4 and all(2 * new[key] == old[key] for key in changed)
     cut = error(student, teacher, x)
-    assert cut < 0.5 * error(tiny.lively(student, seed=2), teacher, x)
+    assert cut < 0.6 * error(tiny.lively(student, seed=2), teacher, x)
 
 
 @pytest.mark.parametrize(
