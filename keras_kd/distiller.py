@@ -1,6 +1,7 @@
 """The model that trains a student on a teacher."""
 
 import contextlib
+import functools
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
@@ -16,9 +17,10 @@ from keras_kd import distribute
 from keras_kd.common import repairs, schedules
 from keras_kd.common.batches import as_tensors
 from keras_kd.common.checks import check_choice
+from keras_kd.common.host import for_each_on_host
 from keras_kd.common.interception import all_layers
 from keras_kd.common.private_api import Compiled, EpochData, before_callbacks
-from keras_kd.common.specs import has_labels, holds_strings, traced_spec
+from keras_kd.common.specs import has_labels, traced_spec
 from keras_kd.common.strings import with_text_as_tensors
 from keras_kd.common.types import Logs, Tree
 from keras_kd.data.generation import Generated
@@ -192,6 +194,8 @@ class Distiller(keras.Model):
     ) -> None:
         """As `keras.Model.compile`. `loss` is the loss on the labels, and may be left out."""
         Compiled(self).forget()
+        if jit_compile == "auto" and self.student.compiled and not self.student.jit_compile:
+            jit_compile = False  # As the student would run alone.
         with self.distribute_strategy.scope():
             super().compile(
                 optimizer,
@@ -288,10 +292,10 @@ class Distiller(keras.Model):
         callbacks: Sequence[Callback] | None = None,
     ) -> Tree:
         """As `keras.Model.predict`: the student's outputs, behind its preprocessing."""
-        return super().predict(self._for_keras(x), batch_size, verbose, steps, callbacks)
+        return super().predict(with_text_as_tensors(x), batch_size, verbose, steps, callbacks)
 
     def predict_on_batch(self, x: Tree) -> Tree:
-        return super().predict_on_batch(self._for_keras(x))
+        return super().predict_on_batch(with_text_as_tensors(x))
 
     def train_on_batch(
         self,
@@ -301,13 +305,13 @@ class Distiller(keras.Model):
         class_weight: Mapping[int, float] | None = None,
         return_dict: bool = False,
     ) -> Any:
-        batch = self._for_keras((x, y, sample_weight))
+        batch = with_text_as_tensors((x, y, sample_weight))
         return super().train_on_batch(*batch, class_weight, return_dict)
 
     def test_on_batch(
         self, x: Tree, y: Tree = None, sample_weight: Tree = None, return_dict: bool = False
     ) -> Any:
-        return super().test_on_batch(*self._for_keras((x, y, sample_weight)), return_dict)
+        return super().test_on_batch(*with_text_as_tensors((x, y, sample_weight)), return_dict)
 
     def transform_batch(self, data: Tree, training: bool) -> Tree:
         """Override this to change each batch before both models see it. The cache stays on.
@@ -464,10 +468,11 @@ class Distiller(keras.Model):
             self.test_function: Loop | None = self._loop("test_step", training=False)
 
     def make_predict_function(self, force: bool = False) -> None:
-        if self.distribute_strategy.num_replicas_in_sync == 1:
+        if self.distribute_strategy.num_replicas_in_sync == 1 and not self.jit_compile:
             super().make_predict_function(force)
         elif self.predict_function is None or force:
-            self.predict_function: Callable | None = distribute.predict_function(self)
+            xla = self.jit_compile and not self._student_pipeline().preprocesses
+            self.predict_function: Callable | None = distribute.predict_function(self, xla)
 
     def reset_metrics(self) -> None:
         # Keras calls this before every pass over data, which is when callbacks have just run.
@@ -478,11 +483,11 @@ class Distiller(keras.Model):
     def _see_data(self, data: EpochData) -> None:
         if self._run.kind == "fit":
             self._data.order(data, self.distribute_strategy, lambda: self._auto_weights.steps)
+        elif distribute.is_distributed(data.dataset):
+            data.rebuild(functools.partial(distribute.kept_on_host, self.distribute_strategy))
         repairs.slice_arrays_untuned(data)
         spec = distribute.local_spec(data.dataset.element_spec)
         x_spec = unpack_x_y_sample_weight(spec)[0]
-        if holds_strings(x_spec):
-            self.jit_compile = False  # XLA has no strings, and Keras only asks the layers.
         transform = self._transformed(self._run.kind == "fit")
         if self._overrides("transform_batch"):
             with self.distribute_strategy.scope():
@@ -498,12 +503,6 @@ class Distiller(keras.Model):
             elif self._run.may_resume and setup.teacher.needs_rows:
                 first = setup.strategy.experimental_local_results(next(iter(data.dataset)))[0]
                 setup.build_on(transform(first)[0])
-
-    def _for_keras(self, data: Tree) -> Tree:
-        data = with_text_as_tensors(data)
-        if self.jit_compile and holds_strings(getattr(data, "element_spec", data)):
-            self.jit_compile = False  # XLA has no strings, and Keras only asks the layers.
-        return data
 
     def _see_inputs(self, x: Tree) -> None:
         if not isinstance(x, Ready):
@@ -542,8 +541,7 @@ class Distiller(keras.Model):
         if training and not setup.lacks_weights:
             setup.build_optimizer()  # `BackupAndRestore` would do it outside the strategy's scope.
         if self._overrides("transform_batch"):
-            mode = setup.mode._replace(xla=False)
-            transform = distribute.on_replicas(setup.strategy, self._transformed(training), mode)
+            transform = for_each_on_host(self._transformed(training), setup.mode.eager)
         own_step = getattr(self, step) if self._overrides(step) else None
         steps = self.steps_per_execution
         return Loop(self._setup, self._plan_for, training, steps, own_step, transform)
@@ -564,7 +562,7 @@ class Distiller(keras.Model):
 
     def _plan_and_feed(self, data: Tree, training: bool) -> tuple[TrainingPlan, Feed]:
         """For a step that the user's code calls."""
-        prepared = self._setup().prepare(as_tensors(data))
+        prepared = self._setup().prepare(as_tensors(data), training)
         feed = Feed(prepared.batch, None, getattr(data, "counted", None), prepared.teacher_x)
         if tf.executing_eagerly() and not isinstance(data, ReplicaBatch):
             self._plan_for(prepared, training)

@@ -15,6 +15,7 @@ import keras_kd as kd
 
 ROOT = Path(__file__).parent.parent
 CLASSES = 5
+LEAST_TOLERANCE = 0.0  # A GPU's products are rounded to 10 bits.
 
 
 def skip_graph_optimisation():
@@ -138,6 +139,7 @@ def value_and_gradients(loss, student, teacher):
 
 
 def assert_close(actual, expected, tolerance=1e-5):
+    tolerance = tolerance and max(tolerance, LEAST_TOLERANCE)
     keras.tree.assert_same_paths(actual, expected)
     pairs = zip(keras.tree.flatten_with_path(actual), keras.tree.flatten(expected), strict=True)
     for (path, a), b in pairs:

@@ -9,6 +9,7 @@ from pathlib import Path
 import keras
 import numpy as np
 import tensorflow as tf
+from as_a_gpu import Waits
 from helpers import (
     CLASSES,
     chain,
@@ -128,7 +129,44 @@ def own_loss(strategy):
     return results(distiller, X, Y, batch_size=7, shuffle=True)
 
 
-SCENARIOS = {x.__name__: x for x in (images, sequences, options, overflow, relations, own_loss)}
+def accumulation(strategy):
+    """Gradients that are accumulated over two steps, and then clipped."""
+    with strategy.scope():
+        optimizer = keras.optimizers.Adam(
+            0.01, 0.5, epsilon=1e-3, global_clipnorm=0.1, gradient_accumulation_steps=2
+        )
+        distiller = compiled(mlp(1), mlp(2), None, from_logits(), optimizer)
+    return results(distiller, X, Y, batch_size=5)
+
+
+def several_optimizers(strategy):
+    """Each clips its own gradients, and no loss reaches the student's last layer."""
+    with strategy.scope():
+        kernels, others = (
+            keras.optimizers.SGD(1.0, clipnorm=x, weight_decay=0.1) for x in (0.05, 0.02)
+        )
+        optimizer = keras.optimizers.MultiOptimizer(
+            lambda x: kernels if x.name == "kernel" else others
+        )
+        distiller = compiled(mlp(1), mlp(2), kd.losses.Hint("hidden", "hidden"), None, optimizer)
+    found = results(distiller, X, batch_size=8)
+    np.testing.assert_equal(found["weights"][2:], mlp(2).get_weights()[2:])
+    return found
+
+
+SCENARIOS = {
+    x.__name__: x
+    for x in (
+        images,
+        sequences,
+        options,
+        overflow,
+        relations,
+        own_loss,
+        accumulation,
+        several_optimizers,
+    )
+}
 
 
 def refused_orders(strategy, worker, folder):
@@ -188,6 +226,9 @@ if __name__ == "__main__":
     with strategy.scope():
         distiller = compiled(mlp(1), chain((6,), layers.BatchNormalization(), mlp(2)))
     fit(distiller, X, callbacks=[kd.callbacks.StudentCheckpoint(folder / "student.keras")])
+    with Waits().watching() as waits:
+        fit(distiller, X, batch_size=7, epochs=3, callbacks=[waits])
+    assert waits.calls and not waits.counts, waits.counts
     np.savez(folder.with_suffix(".npz"), *distiller.get_weights())
     distiller.save(folder / "distiller.keras")
     distiller.export(folder / "served", verbose=False)

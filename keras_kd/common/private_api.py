@@ -132,6 +132,21 @@ def default_strategy() -> tf.distribute.Strategy:
     return distribute_lib._get_default_strategy()
 
 
+def device_scope() -> str | None:
+    """That of the `tf.device` block that this thread is in, if any."""
+    return context.context().device_name or None
+
+
+@contextlib.contextmanager
+def without_merge_calls(strategy: tf.distribute.Strategy) -> Iterator[None]:
+    """Lets an optimizer update mirrored weights from outside the replicas."""
+    vars(strategy.extended)["_use_merge_call"] = lambda: False
+    try:
+        yield
+    finally:
+        del vars(strategy.extended)["_use_merge_call"]
+
+
 def global_seed() -> int | None:
     """What `keras.utils.set_random_seed` was given in this thread."""
     return get_random_seed()
@@ -196,13 +211,10 @@ class EpochData:
     def dataset(self, dataset: Any) -> None:
         self._iterator._distributed_dataset = dataset
 
-    def rebuild(self, change: Callable[[Any], Any] = lambda dataset: dataset) -> None:
-        """Makes `dataset` again from the user's data, with a `change` before it is distributed."""
+    def rebuild(self, change: Callable[[Any], Any]) -> None:
+        """Makes `dataset` again from the user's data. `change` takes the place of distributing."""
         self.dataset = None  # It holds a copy of any arrays.
-        dataset = change(self._iterator.data_adapter.get_tf_dataset())
-        if not isinstance(dataset, tf.distribute.DistributedDataset):
-            dataset = self._iterator._distribute_strategy.experimental_distribute_dataset(dataset)
-        self.dataset = dataset
+        self.dataset = change(self._iterator.data_adapter.get_tf_dataset())
 
     def seed_shuffles(self, next_seed: Callable[[], int]) -> bool:
         """Makes each pass over arrays or a `PyDataset` get its seed from `next_seed`.
@@ -244,8 +256,11 @@ class before_callbacks:
         self._method = method
 
     def __set_name__(self, owner: Any, name: str) -> None:
+        seen: weakref.WeakSet = weakref.WeakSet()
+
         def hook(model: keras.Model, iterator: Any = None, data_batch: Tree = None) -> None:
-            if iterator is not None:
+            if iterator is not None and iterator not in seen:  # Validation keeps its iterator.
+                seen.add(iterator)
                 self._method(model, EpochData(iterator))
 
         owner._maybe_symbolic_build = hook

@@ -1,6 +1,6 @@
 """Repairs of faults in Keras and TensorFlow. For each, a test fails once the fault is mended.
 
-Those that only show under a strategy are in `distribute/replicas.py`.
+Those that only show under a strategy are in `distribute/`.
 """
 
 import contextlib

@@ -7,6 +7,7 @@ import tensorflow as tf
 from keras import tree
 
 from keras_kd.common.private_api import flat_call
+from keras_kd.common.specs import holds_strings
 from keras_kd.common.types import Tensor, Tree
 
 
@@ -23,7 +24,7 @@ class TraceCache:
 
     Args:
         function: What to trace.
-        xla: Whether to compile it.
+        xla: Whether to compile it, unless its argument has strings, which XLA has not.
         any_worker: For a function with all-reduces: from whether this worker needs a new trace to
             whether any does. Workers number their all-reduces as they trace, so one that traced
             alone would hang the job. The batch size is then always dynamic, because synchronised
@@ -68,7 +69,9 @@ class TraceCache:
 
         holes = tree.map_structure(lambda _: True, argument, none_is_leaf=False)
         flat = tree.flatten(holes)
-        function = tf.function(of_tensors, autograph=False, jit_compile=self._xla)
+        function = tf.function(
+            of_tensors, autograph=False, jit_compile=self._xla and not holds_strings(specs)
+        )
         traced = function.get_concrete_function(*specs)
         results = tf.nest.flatten(traced.structured_outputs)
         dense = all(isinstance(x, tf.TensorSpec | tf.Tensor) for x in [*specs, *results])

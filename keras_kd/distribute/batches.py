@@ -1,6 +1,7 @@
 """Deal a global batch out to the replicas, and collect it again."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -8,7 +9,19 @@ from keras import tree
 
 from keras_kd.common.rows import count_rows, take_rows
 from keras_kd.common.types import Strategy, Tensor, Tree
-from keras_kd.distribute.workers import exchange, from_every_worker
+from keras_kd.distribute.workers import exchange, from_every_worker, has_workers, local_ids
+
+
+def is_distributed(dataset: Any) -> bool:
+    return isinstance(dataset, tf.distribute.DistributedDataset)
+
+
+def kept_on_host(strategy: Strategy, dataset: Any) -> Any:
+    """This worker's share of the data, not yet sent to a device: the cache has to read it first."""
+    if is_distributed(dataset) or not has_workers(strategy):
+        return dataset  # `split` deals its batches out.
+    options = tf.distribute.InputOptions(experimental_fetch_to_device=False)
+    return strategy.experimental_distribute_dataset(dataset, options)
 
 
 def local_spec(spec: Tree) -> Tree:
@@ -33,16 +46,16 @@ def split(strategy: Strategy, batch: Tree) -> tuple[Sequence[Tree], Sequence[Ten
     if replicas == 1:
         return batches, [None]
     local = len(strategy.extended.worker_devices)
-    if len(batches) < local:  # From `train_on_batch` and its kin.
+    if len(batches) < local:  # One process's whole batch.
         batches = [*batches, *[take_rows(batch, slice(0))] * (local - 1)]
     sizes = np.concatenate(exchange(strategy, [count_rows(x) for x in batches]))
     if sizes.all():
         return batches, [tf.constant(1.0)] * local
     whole = gather(strategy, batches)
-    ids = _local_ids(strategy)
+    ids = local_ids(strategy)
     if sizes.sum() < replicas:
         return [whole] * local, [tf.constant(float(i == 0)) for i in ids]
-    ends = np.arange(replicas + 1) * sizes.sum() // replicas
+    ends = -(np.arange(replicas + 1) * -sizes.sum() // replicas)  # The first get any spare rows.
     return [take_rows(whole, slice(*ends[i : i + 2])) for i in ids], [tf.constant(1.0)] * local
 
 
@@ -57,12 +70,6 @@ def gather(strategy: Strategy, batches: Sequence[Tree]) -> Tree:
     """The global batch, in the data's order, from each local replica's part."""
     parts = [part for batch in batches for part in from_every_worker(strategy, batch)]
     filled = [part for part in parts if count_rows(part)] or parts[:1]
+    if len(filled) == 1:
+        return filled[0]
     return tree.map_structure(lambda *x: tf.concat(x, 0), *filled, none_is_leaf=False)
-
-
-def _local_ids(strategy: Strategy) -> list[int]:
-    ids: list[int] = []
-    strategy.experimental_distribute_values_from_function(
-        lambda context: ids.append(context.replica_id_in_sync_group)
-    )
-    return ids

@@ -1,5 +1,6 @@
 """Trace a function, and run it on every local replica."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -8,10 +9,12 @@ import numpy as np
 import tensorflow as tf
 from keras import tree
 
+from keras_kd.common.batches import as_tensors
+from keras_kd.common.specs import holds_strings
 from keras_kd.common.trace_cache import TraceCache
-from keras_kd.common.types import Logs, Strategy, Tree
+from keras_kd.common.types import Logs, Strategy, Tensor, Tree
 from keras_kd.distribute.batches import counted_rows, gather, split
-from keras_kd.distribute.replicas import thresholds_shared
+from keras_kd.distribute.updates import thresholds_shared
 from keras_kd.distribute.workers import exchange
 
 
@@ -33,8 +36,12 @@ def step_function(
     mode: Mode,
     optimizer: keras.Optimizer | None,
     read_logs: Callable[[], Logs],
+    stacked: bool = False,
 ) -> Callable:
-    """Makes a function from one argument for each local replica to the logs of all replicas."""
+    """Makes a function from one argument for each local replica to the logs of all replicas.
+
+    With `stacked`, the arguments have a further first axis, and it runs a step for each entry.
+    """
     replicas = strategy.num_replicas_in_sync
 
     def run(arguments: Sequence[Tree]) -> Logs:
@@ -45,22 +52,37 @@ def step_function(
     def any_worker(needs_trace: bool) -> bool:
         return bool(np.any(exchange(strategy, [int(needs_trace)])))
 
+    function = functools.partial(_in_turn, run, mode.xla) if stacked else run
     if replicas > 1 and not mode.eager:
-        return TraceCache(run, any_worker=any_worker)
-    return _compiled(run, mode)
+        return TraceCache(function, any_worker=any_worker)
+    return _compiled(function, mode._replace(xla=mode.xla and not stacked))
 
 
-def predict_function(model: keras.Model) -> Callable:
-    """Keras's `predict_function` for several replicas, none of which gets an empty batch."""
+def predict_function(model: keras.Model, xla: bool) -> Callable:
+    """Keras's `predict_function`, but no replica gets an empty batch, and XLA no strings."""
     strategy = model.distribute_strategy
-    step = on_replicas(strategy, model.predict_step, Mode(model.run_eagerly, xla=False))
+    step = on_replicas(strategy, model.predict_step, Mode(model.run_eagerly, xla))
 
     def predict(batch: Tree) -> Tree:
-        batches, counted = split(strategy, batch)
+        batches, counted = split(strategy, as_tensors(batch))
         outputs = map(counted_rows, step(batches), counted)
         return gather(strategy, list(outputs))
 
     return lambda batches: tree.map_structure(lambda *x: tf.concat(x, 0), *map(predict, batches))
+
+
+def _in_turn(run: Callable, xla: bool, stacks: Tree) -> Logs:
+    step = tf.function(run, autograph=False, jit_compile=xla and not holds_strings(stacks))
+
+    def at(index: Tensor) -> Logs:
+        return step(tree.map_structure(lambda x: x[index], stacks, none_is_leaf=False))
+
+    def body(index: Tensor) -> list[Tensor]:
+        at(index)
+        return [index + 1]
+
+    last = tf.shape(next(x for x in tree.flatten(stacks) if x is not None))[0] - 1
+    return at(*tf.while_loop(lambda index: index < last, body, [0], parallel_iterations=1))
 
 
 def _compiled(function: Callable, mode: Mode) -> Callable:

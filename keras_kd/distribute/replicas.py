@@ -1,7 +1,7 @@
 """What a replica does inside a step, so that all together act as one device."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -11,8 +11,6 @@ from keras import tree
 from keras_kd.common.interception import all_layers, intercept
 from keras_kd.common.private_api import added_losses, default_strategy
 from keras_kd.common.types import Tensor, Tree
-
-_CLIPPING = ("clipnorm", "clipvalue", "global_clipnorm")
 
 
 def total(values: Tensor) -> Tensor:
@@ -67,19 +65,6 @@ def own_added_losses(model: keras.Model) -> contextlib.AbstractContextManager:
     return intercept([x for x in layers if several and getattr(x, "synchronized", False)], keep)
 
 
-def apply(optimizer: keras.Optimizer, gradients: Sequence[Tensor], weights: Sequence) -> None:
-    """Applies this replica's gradients so that all replicas together make one device's update."""
-    weights = [w for w, g in zip(weights, gradients, strict=True) if g is not None]
-    gradients = [g for g in gradients if g is not None]
-    if not gradients:
-        raise ValueError("No gradient leads from the losses to a trainable weight of the student.")
-    replicas = tf.distribute.get_replica_context().num_replicas_in_sync
-    # Keras clips and looks for overflow before it adds the replicas up. Give each the mean.
-    if replicas > 1 and (_thresholds(optimizer) or inner_optimizer(optimizer) is not optimizer):
-        gradients = [tf.math.scalar_mul(1 / replicas, g) for g in total(gradients)]
-    optimizer.apply(gradients, weights)
-
-
 def average_statistics(model: keras.Model) -> None:
     """Keeps unsynchronised BatchNorm's moving statistics the same on all replicas.
 
@@ -94,25 +79,3 @@ def average_statistics(model: keras.Model) -> None:
         means = total([weight / replicas for weight in moving])
         for weight, mean in zip(moving, means, strict=True):
             weight.assign(mean)
-
-
-@contextlib.contextmanager
-def thresholds_shared(optimizer: keras.Optimizer | None, replicas: int) -> Iterator[None]:
-    """Each replica clips the mean gradient, so at its share of the threshold."""
-    thresholds = _thresholds(optimizer)
-    for name, value in thresholds.items():
-        setattr(inner_optimizer(optimizer), name, value / replicas)
-    try:
-        yield
-    finally:
-        for name, value in thresholds.items():
-            setattr(inner_optimizer(optimizer), name, value)
-
-
-def inner_optimizer(optimizer: Any) -> Any:
-    return getattr(optimizer, "inner_optimizer", optimizer)
-
-
-def _thresholds(optimizer: keras.Optimizer | None) -> dict[str, float]:
-    values = {name: getattr(inner_optimizer(optimizer), name, None) for name in _CLIPPING}
-    return {name: value for name, value in values.items() if value}

@@ -6,7 +6,6 @@ from typing import Any
 import tensorflow as tf
 
 from keras_kd.common.types import Strategy
-from keras_kd.distribute.replicas import inner_optimizer
 
 _SUPPORTED = (
     tf.distribute.MirroredStrategy,
@@ -32,11 +31,3 @@ def check(strategy: Strategy, parts: Mapping[str, Any]) -> None:
                 "load both models, the optimizer, the metrics and the Distiller inside one "
                 "`with strategy.scope():`."
             )
-    accumulates = getattr(
-        inner_optimizer(parts.get("optimizer")), "gradient_accumulation_steps", None
-    )
-    if accumulates and strategy.num_replicas_in_sync > 1:
-        raise ValueError(
-            "Keras cannot accumulate gradients on several replicas. Leave it out and raise the "
-            f"batch size. Received: gradient_accumulation_steps={accumulates}"
-        )

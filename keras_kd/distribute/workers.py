@@ -1,6 +1,7 @@
 """Several processes: who the chief is, what they tell each other, and who writes files."""
 
 import contextlib
+import functools
 import itertools
 import os
 import tempfile
@@ -12,7 +13,11 @@ import numpy as np
 import tensorflow as tf
 
 from keras_kd.common.files import atomic_write
+from keras_kd.common.host import on_host
 from keras_kd.common.types import Strategy, Tree
+
+_GROUP = 2**30  # The key of the workers' hosts. A strategy counts its own up from 1.
+_SHORT = 16  # Numbers, that one message holds.
 
 
 def is_chief(strategy: Strategy) -> bool:
@@ -33,16 +38,40 @@ def exchange(strategy: Strategy, numbers: Sequence[int] | np.ndarray) -> list[np
     """Every worker's list of integers."""
     if not has_workers(strategy):
         return [np.asarray(numbers)]
-    message = tf.constant(np.concatenate([[len(numbers)], numbers]), tf.int32)
-    local = len(strategy.extended.worker_devices)
-    sent = strategy.experimental_distribute_values_from_function(
-        lambda context: message[:0] if context.replica_id_in_sync_group % local else message
+    table = _side_by_side(strategy, [len(numbers), *numbers[: _SHORT - 1]], _SHORT)
+    lengths, rows = table[:, 0], table[:, 1:]
+    if lengths.max() >= _SHORT:
+        rows = _side_by_side(strategy, numbers, 1 << int(lengths.max()).bit_length())
+    return [row[:length] for row, length in zip(rows, lengths, strict=True)]
+
+
+@functools.cache
+def local_ids(strategy: Strategy) -> list[int]:
+    """The numbers of this worker's replicas."""
+    ids: list[int] = []
+    strategy.experimental_distribute_values_from_function(
+        lambda context: ids.append(context.replica_id_in_sync_group)
     )
-    received, lists = strategy.gather(sent, axis=0).numpy(), []
-    while received.size:
-        own, received = np.split(received[1:], received[:1])
-        lists.append(own)
-    return lists
+    return ids
+
+
+def _side_by_side(
+    strategy: Strategy, numbers: Sequence[int] | np.ndarray, width: int
+) -> np.ndarray:
+    """A row for each worker. `strategy.gather` would trace at every call, and wait for a GPU."""
+    ids = local_ids(strategy)
+    table = np.zeros((strategy.num_replicas_in_sync // len(ids), width), "int32")
+    table[ids[0] // len(ids), : len(numbers)] = numbers
+    with on_host():
+        return tf.raw_ops.CollectiveReduceV2(
+            input=table,
+            group_size=len(table),
+            group_key=_GROUP,
+            instance_key=width,  # An instance keeps its shape.
+            ordering_token=[],
+            merge_op="Add",
+            final_op="Id",
+        ).numpy()
 
 
 def from_every_worker(strategy: Strategy, batch: Tree) -> list[Tree]:

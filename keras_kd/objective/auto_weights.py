@@ -42,6 +42,10 @@ class AutoWeights:
         self.values, self.steps = list(values), steps
         self._variable.assign(np.array(values, "float32"))
 
+    def are_due_within(self, steps: int) -> bool:
+        settles = self.steps <= SETTLING_STEPS < self.steps + steps
+        return bool(self._auto if settles else self.unset)
+
     def before_update(self, measured: Callable[[], Mapping[str, Tensor]]) -> None:
         """Counts a step, and sets the weights that are due from the result of `measure`."""
         if due := self._auto if self.steps == SETTLING_STEPS else self.unset:

@@ -11,6 +11,7 @@ from keras_kd.common.types import Tensor, Tree
 from keras_kd.objective import reduction
 from keras_kd.objective.labels import LabelLoss
 from keras_kd.probing.padding import PaddingInputs
+from keras_kd.probing.preprocessing import Ready
 from keras_kd.probing.records import TapInfo, TapTable
 
 
@@ -27,7 +28,7 @@ class BatchCounting:
     def __init__(self, batch: Tree, student: TapTable, label_losses: Sequence[LabelLoss]) -> None:
         x, y, self._sample_weight = unpack_x_y_sample_weight(batch)
         self.labelled_batch = y, self._sample_weight
-        given = PaddingInputs(x)
+        given = PaddingInputs(x.padding if isinstance(x, Ready) else x)
         unseen = len(given.names) == 1 and not any(tap.padding for tap in student.by_tap.values())
         self.padding = [given.mask(given.names[0])] if unseen else []
         self._labelled = [(label_loss, label_loss.labelled(y)) for label_loss in label_losses]

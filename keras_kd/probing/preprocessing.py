@@ -6,16 +6,21 @@ from typing import NamedTuple
 
 import keras
 import tensorflow as tf
+from keras import tree
 
+from keras_kd.common.private_api import attach_mask, mask_of
 from keras_kd.common.specs import has_labels, traced_spec
 from keras_kd.common.types import Tensor, Trace, Tree
+from keras_kd.probing.padding import PaddingInputs
 from keras_kd.probing.taps import declared_inputs
 
 
 class Ready(NamedTuple):
-    """Takes the place of `x` where a model's own preprocessor has run already."""
+    """Takes the place of `x` where a model's preprocessing has run already."""
 
     inputs: Tree
+    masks: Tree = None  # Keras's, of the flattened inputs. They do not leave a graph by themselves.
+    padding: Tree = None  # The masks that were entries of `x`.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +53,9 @@ class Pipeline:
 
     def inputs(self, x: Tree, training: bool = False) -> Tree:
         if isinstance(x, Ready):
+            for tensor, mask in zip(tree.flatten(x.inputs), x.masks or (), strict=False):
+                if mask is not None:
+                    attach_mask(tensor, mask)
             return x.inputs
         x = self.visible(x)
         if isinstance(self.preprocessing, keras.Layer):
@@ -61,14 +69,23 @@ class Pipeline:
         """The model's own, unless the user's preprocessing takes its place."""
         return own_preprocessor(self.model) if self.preprocessing is None else None
 
-    def prepared(self, batch: Tree) -> Tree:
-        """The batch after the `preprocessor`, which may make or resize labels and weights too."""
-        if self.preprocessor is None:
-            return batch
+    def prepares(self, xla: bool) -> bool:
+        """Whether the preprocessing runs before the step. XLA lacks many of its operations."""
+        learns = bool(getattr(self.preprocessing, "trainable_weights", None))
+        return self.preprocessor is not None or (xla and self._converts and not learns)
+
+    def prepared(self, batch: Tree, training: bool = False) -> Tree:
+        """The batch after its preprocessing. A `preprocessor` may make or resize labels too."""
         x, y, weights = keras.utils.unpack_x_y_sample_weight(batch)
-        given = y if has_labels(y) else None
-        inputs, labels, weights = _as_its_fit_does(self.model, self.visible(x), given, weights)
-        parts = Ready(inputs), y if labels is None else labels, weights
+        if self.preprocessor is None:
+            inputs, labels = self.inputs(x, training), y
+        else:
+            given = y if has_labels(y) else None
+            inputs, labels, weights = _as_its_fit_does(self.model, self.visible(x), given, weights)
+        padding = PaddingInputs(x)
+        masks = [mask_of(tensor) for tensor in tree.flatten(inputs)]
+        ready = Ready(inputs, masks, {name: padding.mask(name) for name in padding.names})
+        parts = ready, y if labels is None else labels, weights
         return parts[: 3 if weights is not None else 1 if parts[1] is None else 2]
 
     def traced_inputs(self, x_spec: Tree) -> Trace:

@@ -13,6 +13,8 @@ from keras_kd.teachers.base import UnsafeToCache
 
 # What a model that needs one fixed batch size raises on another.
 BATCH_ERRORS = (tf.errors.OpError, TypeError, ValueError)
+# A GPU rounds the operands of most products to 10 bits, and picks its kernels by their shapes.
+TF32_ROUNDING = 3e-3
 _TRIED_ROWS = 4
 _ROWS_INTERACT = "the teacher's answer for a row depends on the other rows"
 
@@ -34,16 +36,19 @@ def check_rows_independent(
     sample = first_rows(inputs)
     count = count_rows(sample)
     last, behind_outliers = slice(count - 1, count), slice(count, 2 * count)
-    mixed = tree.map_structure(
-        lambda x: tf.concat([_outliers(x), x], 0), sample, none_is_leaf=False
-    )
+
+    def behind(others: Callable[[Tensor], Tensor]) -> Tree:
+        both = tree.map_structure(
+            lambda x: tf.concat([others(x), x], 0), sample, none_is_leaf=False
+        )
+        return take_rows(function(both), behind_outliers)
+
     try:
-        expected = function(sample)
-        pairs = [
-            (take_rows(expected, last), function(take_rows(sample, last))),
-            (expected, take_rows(function(mixed), behind_outliers)),
-        ]
-        same = all(answers_match(*pair, tolerance) for pair in pairs)
+        expected = behind(tf.identity)
+        alone = function(take_rows(sample, last))
+        same = answers_match(take_rows(expected, last), alone, tolerance)
+        # Batches of one shape are rounded alike, so far less shows here.
+        same &= answers_match(expected, behind(_outliers), tolerance / 30)
     except BATCH_ERRORS as error:
         raise UnsafeToCache("the teacher cannot run on other batches than the real ones") from error
     if not same:
@@ -87,4 +92,6 @@ def _outliers(x: Tensor) -> Tensor:
         return tf.strings.join([x] * 3, separator=" ")
     if x.dtype.is_floating or x.dtype == tf.uint8:
         return x * 3 + 1
-    return tf.zeros_like(x)
+    if x.shape.rank == 1:
+        return tf.zeros_like(x)
+    return tf.concat([x[:, :1], tf.zeros_like(x[:, 1:])], 1)  # cuDNN refuses an empty text.

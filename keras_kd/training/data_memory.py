@@ -55,10 +55,9 @@ class DataMemory:
 
         reseeded = data.seed_shuffles(next_seed)
         self._order_check = distribute.OrderCheck() if distribute.has_workers(strategy) else None
-        if self._order_check:
-            data.rebuild(self._order_check.watch)
-        elif reseeded:
-            data.rebuild()
+        if self._order_check or reseeded or distribute.is_distributed(data.dataset):
+            watch = self._order_check.watch if self._order_check else lambda dataset: dataset
+            data.rebuild(lambda dataset: distribute.kept_on_host(strategy, watch(dataset)))
 
     def check_workers(self, strategy: Strategy, steps: int) -> None:
         """After the first batch of a `fit` has been read, raises if the workers disagree."""

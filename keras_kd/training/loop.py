@@ -1,5 +1,6 @@
-"""Feed the steps: fetch a batch, get its targets, run the compiled step."""
+"""Run the compiled steps, and have the next ones' feeds read meanwhile."""
 
+import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -9,10 +10,11 @@ import tensorflow as tf
 from keras import tree
 
 from keras_kd import distribute
-from keras_kd.common.batches import as_tensors
+from keras_kd.common.private_api import device_scope
 from keras_kd.common.types import Logs, Tensor, Tree
 from keras_kd.training.plan import Feed, TrainingPlan
 from keras_kd.training.preparer import Preparer
+from keras_kd.training.reader import Reader, Steps
 from keras_kd.training.setup import Prepared, Setup
 
 
@@ -33,21 +35,21 @@ class ReplicaBatch(tuple):
     counted: Tensor | None = None
 
 
-class _Reader(threading.local):
+class _Background(threading.local):
     """All loops of a thread share one, or each would keep the memory that its cache had freed."""
 
     def __init__(self) -> None:
         self.thread = ThreadPoolExecutor(1)
 
 
-_reader = _Reader()
+_background = _Background()
 
 
 class Loop:
     """Keras's `train_function` or `test_function`, with the teacher outside the step.
 
     The teacher's pass is a function of its own, so the cache can skip it, or run it on some rows
-    only, in every mode: XLA and strategies included.
+    only, in every mode: XLA and strategies included. The next feeds are made during the step.
 
     Args:
         setup: Gives the Distiller's, as it is now.
@@ -68,77 +70,86 @@ class Loop:
         transform: Callable[[Sequence[Tree]], Sequence[Tree]] | None,
     ) -> None:
         self._plan_for, self._training = plan_for, training
-        self._strategy = strategy = setup().strategy
-        self._preparer = Preparer(setup)
-        self._steps, self._own_step, self._transform = steps, own_step, transform
+        self._steps, self._own_step = steps, own_step
+        strategy, preparer = setup().strategy, Preparer(setup, training)
+        self._reader = Reader(strategy, preparer, transform, training, with_targets=not own_step)
+        # Workers talk to each other about every batch, in one order.
+        self._in_lockstep = setup().mode.eager or distribute.has_workers(strategy)
+        self._transforms = transform is not None
         self._plan: TrainingPlan | None = None
-        # A step does not keep a CPU busy, so the next one's data and targets come almost free.
-        on_cpu = not tf.config.list_logical_devices("GPU")
-        self._reads_ahead = on_cpu and strategy.num_replicas_in_sync == 1 and not transform
         self._last_shapes: list[tf.TensorShape] = []
         self.begin_pass(Run())
 
     def begin_pass(self, run: Run) -> None:
-        self._run, self._done = run, 0
-        self._ahead: Sequence[Feed] | None = None
+        self._run, self._batches_read = run, 0
+        self._ahead: list[Steps] | None = None
 
     def __call__(self, iterator: Iterator[Tree]) -> Logs:
-        logs = None
-        for _ in range(self._steps):
-            feeds, self._ahead = self._ahead or self._next_feeds(iterator), None
-            if not feeds or self._plan is None:
+        logs, at_once = None, 1 if self._in_lockstep or self._run.resample else self._steps
+        for _ in range(self._steps // at_once):
+            due, self._ahead = self._ahead or self._read(iterator, at_once), None
+            if not due:
                 break
-            self._done += 1
-            if self._training:
-                self._plan.before_update(feeds)
-            if self._may_read_ahead(self._plan, feeds):
-                ahead = _reader.thread.submit(self._next_feeds, iterator)
-                try:
-                    logs = self._step(feeds)
-                finally:  # Even after an error, nothing may go on in the background.
-                    self._ahead = ahead.result()
-            else:
-                logs = self._step(feeds)
+            ahead = None
+            if self._may_read_ahead(due):
+                read = functools.partial(self._read, iterator, at_once)
+                ahead = _background.thread.submit(_on_device, device_scope(), read)
+            try:
+                for steps in due:
+                    logs = self._execute(steps)
+            finally:  # Even after an error, nothing may go on in the background.
+                self._ahead = ahead.result() if ahead else None
         if logs is None:
             raise StopIteration
         return logs
 
-    def _next_feeds(self, iterator: Iterator[Tree]) -> Sequence[Feed]:
-        """One for each local replica; none when the data has run out."""
-        batch = next(iterator, None)
-        if batch is None:
+    def _read(self, iterator: Iterator[Tree], count: int) -> list[Steps]:
+        """None when the data has run out."""
+        first = not self._batches_read
+        if not (batches := self._reader.dealt(iterator, count, first, self._run.resample)):
             return []
-        batches, counted = distribute.split(self._strategy, as_tensors(batch))
-        if self._transform:
-            batches = list(map(as_tensors, self._transform(batches)))
-        if self._run.resample:
-            batches = list(map(self._run.resample, batches))
-        prepared = self._preparer(batches, first=not self._done)
-        plan = self._plan if self._plan and self._done else self._start(prepared[0])
-        if self._own_step:
-            return list(map(Feed, batches, [None] * len(batches), counted))
-        targets = plan.targets(prepared, self._training, self._run.teacher_may_change)
-        return list(map(Feed, [x.batch for x in prepared], targets, counted))
+        plan = self._start(batches[0].prepared[0]) if first or not self._plan else self._plan
+        self._batches_read += len(batches)
+        return self._reader.steps(plan, batches, self._run.teacher_may_change)
 
     def _start(self, batch: Prepared) -> TrainingPlan:
         plan = self._plan_for(batch, self._training)
         if plan is not self._plan:
-            step = plan.train_step if self._training else plan.test_step
+            step, xla = plan.train_step if self._training else plan.test_step, True
             if self._own_step:
                 plan.note_own_step(step.__name__)
-            self._step = plan.compiled(_on_feed(self._own_step) if self._own_step else step)
+                step, xla = _on_feed(self._own_step), plan.compiles_whole
+            self._step, self._stack_of_steps = (plan.compiled(step, xla, x) for x in (False, True))
             self._plan, self._last_shapes = plan, []
         return plan
 
-    def _may_read_ahead(self, plan: TrainingPlan, feeds: Sequence[Feed]) -> bool:
-        if plan.setup.mode.eager or self._run.teacher_may_change or not self._reads_ahead:
-            return False
-        if self._done >= self._run.steps or self._run.resample:
+    def _execute(self, steps: Steps) -> Logs:
+        assert self._plan
+        weights = self._plan.setup.auto_weights
+        if steps.length > 1 and not (self._training and weights.are_due_within(steps.length)):
+            weights.steps += steps.length * self._training
+            return self._stack_of_steps(steps.feeds)
+        for feeds in steps.one_by_one():
+            if self._training:
+                self._plan.before_update(feeds)
+            logs = self._step(feeds)
+        return logs
+
+    def _may_read_ahead(self, due: list[Steps]) -> bool:
+        run = self._run
+        if self._in_lockstep or self._transforms or run.teacher_may_change or run.resample:
             return False
         # New shapes may need a trace, and two threads must not trace a shared layer at once.
-        shapes = [x.shape for x in tree.flatten(feeds) if x is not None]
-        last, self._last_shapes = self._last_shapes, shapes
-        return last == shapes
+        leaves = tree.flatten([steps.feeds for steps in due])
+        last, self._last_shapes = self._last_shapes, [x.shape for x in leaves if x is not None]
+        assert self._plan
+        measures = self._training and self._plan.setup.auto_weights.are_due_within(self._steps)
+        return last == self._last_shapes and self._batches_read < run.steps and not measures
+
+
+def _on_device[T](device: str | None, function: Callable[[], T]) -> T:
+    with tf.device(device):
+        return function()
 
 
 def _on_feed(step: Callable[[Tree], Logs]) -> Callable[[Feed], Logs]:

@@ -1,7 +1,6 @@
 """All that follows from one `compile` and its first batch, and the steps that carry it out."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import keras
@@ -102,12 +101,19 @@ class TrainingPlan:
             self._can_train = True
 
     def compiled(
-        self, step: Callable[[Feed], Logs], xla: bool = True
+        self, step: Callable[[Feed], Logs], xla: bool = True, stacked: bool = False
     ) -> Callable[[Sequence[Feed]], Logs]:
-        """`step` as a function of a feed for each local replica."""
+        """`step` as a function of a feed for each local replica, or of a stack of them."""
         setup = self.setup
         mode = setup.mode._replace(xla=xla and setup.mode.xla)
-        return distribute.step_function(setup.strategy, step, mode, setup.optimizer, setup.logs)
+        optimizer, logs = setup.optimizer, setup.logs
+        return distribute.step_function(setup.strategy, step, mode, optimizer, logs, stacked)
+
+    @property
+    def compiles_whole(self) -> bool:
+        """Whether XLA can take a step that runs the teacher and all preprocessing itself."""
+        preprocesses = self._teacher.preprocesses or self.setup.student.preprocesses
+        return self._teacher.supports_xla and not preprocesses
 
     def targets(
         self, batches: Sequence[Prepared], training: bool, teacher_may_change: bool
@@ -118,13 +124,23 @@ class TrainingPlan:
             self._checks.before_step(batch, own, training)
         return targets
 
+    def recalled_targets(self, rows: Sequence[Prepared], training: bool) -> Sequence[Tree] | None:
+        """`targets` for the rows of many batches at once, if the cache holds all of them."""
+        targets = self._source.recall([x.teacher_x for x in rows], training)
+        for (batch, _), own in zip(rows, targets or (), strict=False):
+            self._checks.before_step(batch, own, training)
+        return targets
+
     def before_update(self, feeds: Sequence[Feed]) -> None:
         self.setup.auto_weights.before_update(lambda: self._measure_gradients(feeds))
 
     def train_step(self, feed: Feed) -> Logs:
         optimizer = self.setup.optimizer
         targets = self._targets_of(feed)
-        with _restored([w for w in self._idle if not w.trainable]), tf.GradientTape() as tape:
+        with (
+            distribute.restored([w for w in self._idle if not w.trainable]),
+            tf.GradientTape() as tape,
+        ):
             parts, values = self._forward(feed, targets, Gradient(optimizer.scale_loss(1.0)))
             loss = optimizer.scale_loss(tf.reduce_sum(parts))
         weights = self._trained_weights()
@@ -132,7 +148,8 @@ class TrainingPlan:
         if feed.targets is None:
             sound = self._checks.inside_step(feed.batch, targets, values)
             gradients = [g if g is None else _zero_unless(sound, g) for g in gradients]
-        distribute.apply(optimizer, gradients, weights)
+        idle = [weight for weight in self._idle if weight.trainable]
+        distribute.apply(optimizer, gradients + [None] * len(idle), weights + idle)
         distribute.average_statistics(self.setup.student.model)
         return self.setup.logs()
 
@@ -257,12 +274,3 @@ def _zero_unless(condition: Tensor, gradient: Tensor) -> Tensor:
         values = _zero_unless(condition, gradient.values)
         return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
     return tf.where(condition, gradient, tf.zeros_like(gradient))
-
-
-@contextlib.contextmanager
-def _restored(variables: Sequence[keras.Variable]) -> Iterator[None]:
-    """Gives the variables their old values back after the block."""
-    before = [tf.identity(variable.value) for variable in variables]
-    yield
-    for variable, value in zip(variables, before, strict=True):
-        variable.assign(value)

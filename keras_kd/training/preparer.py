@@ -1,19 +1,22 @@
-"""Run a KerasHub student's preprocessor before the step, and outside XLA, as its own `fit` does."""
+"""Run the student's preprocessing before the step: on the host, and outside XLA."""
 
+import functools
 from collections.abc import Callable, Sequence
 
-from keras_kd import distribute
+import keras
+
+from keras_kd.common.host import for_each_on_host
 from keras_kd.common.types import Tree
 from keras_kd.probing.edits import Snapshot
 from keras_kd.training.setup import Prepared, Setup
 
 
 class Preparer:
-    """`Setup.prepare` for each local replica. It is traced anew once a preprocessor is edited."""
+    """`Setup.prepare` for each local replica. It is traced anew once its layers are edited."""
 
-    def __init__(self, setup: Callable[[], Setup]) -> None:
-        self._setup = setup
-        self._preprocessors: list = []
+    def __init__(self, setup: Callable[[], Setup], training: bool) -> None:
+        self._setup, self._training = setup, training
+        self._parts: list = []
         self._snapshot = Snapshot([])
         self._prepare: Callable | None = None
 
@@ -24,15 +27,14 @@ class Preparer:
         return self._prepare(batches) if self._prepare else [Prepared(x, x[0]) for x in batches]
 
     def _refresh(self, setup: Setup) -> None:
-        if setup.student.preprocessor is None:
-            self._prepare, self._preprocessors = None, []
+        student = setup.student
+        if not student.prepares(setup.mode.xla):
+            self._prepare, self._parts = None, []
             return
-        preprocessors = [setup.student.preprocessor, setup.teacher.pipeline.preprocessor]
-        if preprocessors != self._preprocessors or self._snapshot.differs():
-            self._preprocessors, self._snapshot = (
-                preprocessors,
-                Snapshot(filter(None, preprocessors)),
-            )
-            # Always in a graph: eagerly, KerasHub's layers give Python's lists.
-            mode = distribute.Mode(eager=False, xla=False)
-            self._prepare = distribute.on_replicas(setup.strategy, setup.prepare, mode)
+        parts = [student.preprocessing, student.preprocessor, setup.teacher.pipeline.preprocessor]
+        if parts != self._parts or self._snapshot.differs():
+            self._parts = parts
+            self._snapshot = Snapshot(x for x in parts if isinstance(x, keras.Layer))
+            prepare = functools.partial(setup.prepare, training=self._training)
+            # Eagerly, KerasHub's layers would give Python's lists.
+            self._prepare = for_each_on_host(prepare, eager=False)

@@ -65,7 +65,7 @@ def undone_on_error(setup: Setup) -> Iterator[None]:
     """Gives every variable its old value back if the block raises."""
     variables = [variable for layer in setup.layers for variable in layer.variables]
     variables += [*setup.trainable_variables(), *getattr(setup.optimizer, "variables", [])]
-    before = [tf.identity(variable.value) for variable in variables]
+    before = [variable.numpy() for variable in variables]  # A GPU may have no room for them.
     auto_weights = setup.auto_weights.values, setup.auto_weights.steps
     try:
         yield

@@ -76,11 +76,11 @@ class Setup:
     def lacks_weights(self) -> bool:
         return any(map(_lacks_weights, self.layers))
 
-    def prepare(self, batch: Tree) -> Prepared:
-        """Applies a KerasHub student's own preprocessor, as its `fit` would."""
-        if self.student.preprocessor is None:
+    def prepare(self, batch: Tree, training: bool) -> Prepared:
+        """Applies the student's preprocessing, where that is not part of the step."""
+        if not self.student.prepares(self.mode.xla):
             return Prepared(batch, batch[0])
-        own = self.student.prepared(batch)
+        own = self.student.prepared(batch, training)
         return Prepared(own, sharing_tokens(self.teacher.pipeline, self.student, batch[0], own))
 
     def trace(self, x_spec: Tree, teacher_x_spec: Tree) -> tuple[TeacherPass, ModelProbe]:

@@ -109,9 +109,7 @@ def test_a_distiller_made_outside_the_scope_is_refused():
         kd.Distiller(teacher, student)
 
 
-def test_unsupported_strategies_and_options_are_refused():
-    with mirrored(2).scope(), pytest.raises(ValueError, match="gradient_accumulation_steps=2"):
-        compiled(mlp(1), mlp(2), optimizer=keras.optimizers.SGD(gradient_accumulation_steps=2))
+def test_unsupported_strategies_are_refused():
     central = tf.distribute.experimental.CentralStorageStrategy(["CPU:0", "CPU:1"])
     with central.scope(), pytest.raises(ValueError, match=r"use one of those.*CentralStorage"):
         kd.Distiller(mlp(1), mlp(2))

@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 from keras import tree
 
+from keras_kd.common.host import on_host
 from keras_kd.common.types import Tree
 from keras_kd.teachers.base import UnsafeToCache
 
@@ -33,15 +34,17 @@ class RowCodec:
         self._record = _record_of(example)
         description = repr((signature, self._record.descr)).encode()
         # As a Python string, the method would send every call down TensorFlow's slow path.
-        self._fingerprint = functools.partial(tf.fingerprint, method=tf.constant("farmhash64"))
+        with on_host():
+            self._fingerprint = functools.partial(tf.fingerprint, method=tf.constant("farmhash64"))
         self._salt = np.frombuffer(hashlib.sha256(description).digest(), np.uint64)[0]
 
     def keys(self, inputs: Tree) -> list[int]:
-        if isinstance(inputs, tf.Tensor):
-            digests = self._fingerprint(inputs)
-        else:
-            parts = [self._fingerprint(leaf) for leaf in tree.flatten(inputs) if leaf is not None]
-            digests = self._fingerprint(tf.concat(parts, axis=1))
+        with on_host():
+            if isinstance(inputs, tf.Tensor):
+                digests = self._fingerprint(inputs)
+            else:
+                parts = [self._fingerprint(x) for x in tree.flatten(inputs) if x is not None]
+                digests = self._fingerprint(tf.concat(parts, axis=1))
         return (digests.numpy().view(np.uint64)[:, 0] ^ self._salt).tolist()
 
     def pack(self, targets: Tree) -> list[bytes]:
@@ -55,7 +58,8 @@ class RowCodec:
 
     def unpack(self, rows: Sequence[bytes]) -> Tree:
         records = np.frombuffer(b"".join(rows), self._record)
-        leaves = [tf.constant(records[name]) for name in self._record.names or ()]
+        with on_host():
+            leaves = [tf.constant(records[name]) for name in self._record.names or ()]
         return tree.pack_sequence_as(self._structure, leaves)
 
 

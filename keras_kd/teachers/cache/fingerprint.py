@@ -15,6 +15,7 @@ from keras_kd.teachers.base import UnsafeToCache
 _HARMLESS = {
     "Assert",
     "Case",
+    "CudnnRNNV3",  # For the seed of a dropout that Keras never asks it for.
     "If",
     "LookupTableFindV2",
     "ReadVariableOp",

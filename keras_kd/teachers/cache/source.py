@@ -1,6 +1,7 @@
 """Get each batch's targets before its step, from the cache or from the teacher."""
 
 import functools
+import math
 import timeit
 import warnings
 from collections.abc import Callable, Sequence
@@ -9,6 +10,7 @@ import tensorflow as tf
 from keras import tree
 
 from keras_kd import distribute
+from keras_kd.common.host import for_each_on_host, on_host
 from keras_kd.common.rows import take_rows
 from keras_kd.common.types import Strategy, Tree
 from keras_kd.probing.records import TapValues
@@ -20,6 +22,7 @@ from keras_kd.teachers.cache.section import Section
 from keras_kd.teachers.cache.store import TeacherCache
 
 _SMALL_TEACHER = 2**20  # Bytes, whose fingerprint takes no longer than any pass.
+_FEW_ROWS = 4  # A batch is this many times the smaller size for its missing rows.
 _STEPS_AS_A_PASS = 500  # Of `train_on_batch`, which does not say where an epoch ends.
 
 
@@ -46,7 +49,7 @@ class TargetSource:
         self._caching = cache.max_bytes > 0
         self._xla = mode.xla and teacher.supports_xla
         on_replicas = functools.partial(distribute.on_replicas, strategy)
-        self._preprocess = on_replicas(teacher.inputs, mode._replace(xla=False))
+        self._preprocess = for_each_on_host(teacher.inputs, mode.eager)
         # The fingerprint is that of a trace, so only a trace may fill the cache.
         eager = mode.eager and not self._caching
         self._compute = self._runner(on_replicas(self._targets, distribute.Mode(eager, self._xla)))
@@ -57,7 +60,7 @@ class TargetSource:
         self._codecs: dict[tuple, RowCodec] = {}
         self._pays_at_each_step: bool | None = None
         self._watches: dict[bool, RepeatWatch] = {}  # By whether the data is for training.
-        self._unjudged_steps = 0
+        self._unjudged_steps = self._largest_batch = 0
         self._remark = ""
 
     def live(self, x: Tree) -> Tree:
@@ -85,12 +88,26 @@ class TargetSource:
             try:
                 return self._through_cache(inputs, training, may_have_changed)
             except UnsafeToCache as reason:
-                self._caching = False
-                self._guard.abandon()
-                self._report(f"off, because {reason}")
-                if self._cache.folder or self._guard.is_opaque:
-                    warnings.warn(f"`teacher_cache` is {self._cache.status}.", stacklevel=2)
+                self._step_aside(reason)
         return self._uncached(inputs)
+
+    def recall(self, xs: Sequence[Tree], training: bool) -> Sequence[Tree] | None:
+        """`fetch` for the rows of many batches at once, if the cache holds all of them."""
+        codec, watch = self._codecs.get(signature_of(xs[0]) or ()), self._watches.get(training)
+        if not (self._caching and codec and watch) or watch.paused or self._teacher.preprocesses:
+            return None
+        try:
+            section = self._section(xs[0], training, at_each_step=False)
+            keys = [codec.keys(x) for x in xs]
+            found = list(map(section.get, keys))
+            if any(None in rows for rows in found):
+                return None
+            for own, rows in zip(keys, found, strict=True):
+                watch.count(own, hits=self._cache.count(rows))
+            return self._complete(section, xs, keys, found, codec, watch)
+        except UnsafeToCache as reason:
+            self._step_aside(reason)
+            return None
 
     def note_own_step(self, name: str) -> None:
         """Makes the status say that a subclass's step of this name goes past the cache."""
@@ -123,6 +140,21 @@ class TargetSource:
     def _report(self, status: str) -> None:
         self._cache.status = status + self._remark
 
+    def _step_aside(self, reason: UnsafeToCache) -> None:
+        self._caching = False
+        self._guard.abandon()
+        self._report(f"off, because {reason}")
+        if self._cache.folder or self._guard.is_opaque:
+            warnings.warn(f"`teacher_cache` is {self._cache.status}.", stacklevel=2)
+
+    def _section(self, inputs: Tree, training: bool, at_each_step: bool) -> Section:
+        section, is_new = self._guard.section(inputs, at_each_step)
+        if is_new or training not in self._watches:
+            self._watches = {} if is_new else self._watches
+            self._watches[training] = RepeatWatch(until_full=bool(self._cache.folder))
+            self._report("on")
+        return section
+
     def _judge(self, watch: RepeatWatch, section: Section) -> None:
         """Frees the rows of a stream that gains nothing from them."""
         full = section.full
@@ -146,18 +178,14 @@ class TargetSource:
                 "teacher than to check that it is unchanged"
             )
             return self._uncached(inputs)
-        section, is_new = self._guard.section(inputs[0], at_each_step)
-        if is_new or training not in self._watches:
-            self._watches = {} if is_new else self._watches
-            self._watches[training] = RepeatWatch(until_full=bool(self._cache.folder))
-            self._report("on")
-
+        section = self._section(inputs[0], training, at_each_step)
         computed = None
         if signature not in self._codecs:  # Only an answer shows what the rows look like.
             computed = self._compute(inputs)
             self._codecs[signature] = RowCodec(signature, computed[0])
         codec, watch = self._codecs[signature], self._watches[training]
         keys = [codec.keys(x) for x in inputs]
+        self._largest_batch = max(self._largest_batch, *map(len, keys))
         found = [self._look_up(section, own, watch) for own in keys]
         if computed is None and any(map(any, found)):
             return self._complete(section, inputs, keys, found, codec, watch)
@@ -215,7 +243,7 @@ class TargetSource:
         hits = [i for i, row in enumerate(found[0]) if row] if self._guard.is_opaque else []
         if any(None in own for own in found):
             missing = [[i for i, row in enumerate(own) if row is None] for own in found]
-            computed = self._compute(list(map(self._subset, inputs, missing, map(len, found))))
+            computed = self._compute(list(map(self._subset, inputs, missing)))
             for replica, indices in enumerate(missing):
                 packed = codec.pack(computed[replica])[: len(indices)]
                 if not watch.paused:
@@ -226,9 +254,10 @@ class TargetSource:
         self._guard.confirm_hits(inputs[0], targets[0], hits)
         return targets
 
-    def _subset(self, inputs: Tree, indices: list[int], size: int) -> Tree:
-        # Every replica needs a row, and XLA compiles anew for every size.
-        length = max(len(indices), 1)
-        if self._xla:
-            length = min(1 << (length - 1).bit_length(), size)
-        return take_rows(inputs, indices + [0] * (length - len(indices)))
+    def _subset(self, inputs: Tree, indices: list[int]) -> Tree:
+        length = max(len(indices), 1)  # Every replica needs a row.
+        if self._xla:  # It compiles anew for every size, so there are only two.
+            few = math.ceil(self._largest_batch / _FEW_ROWS)
+            length = few if length <= few else self._largest_batch
+        with on_host():
+            return take_rows(inputs, indices + [0] * (length - len(indices)))

@@ -44,8 +44,7 @@ class ConsultingPass(GraphPass):
 
         spec = any_batch_like((inputs, self.consult(take_rows(inputs, slice(2)))))
         rest = GraphFingerprint(tf.function(targets, autograph=False).get_concrete_function(spec))
-        # Other runtimes pick their kernels by the size of the batch.
-        return _Fingerprinter(self, TraceCache(targets), rest, max(self.rounding, 1e-3))
+        return _Fingerprinter(self, TraceCache(targets), rest, self.rounding)
 
 
 @dataclasses.dataclass(frozen=True)

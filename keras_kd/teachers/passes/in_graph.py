@@ -10,6 +10,7 @@ import keras
 import tensorflow as tf
 
 from keras_kd.common.interception import all_layers, intercept, with_policy
+from keras_kd.common.private_api import variant
 from keras_kd.common.specs import any_batch_like, spec_of
 from keras_kd.common.types import Tap, Trace, Tree
 from keras_kd.probing.preprocessing import Pipeline
@@ -71,7 +72,11 @@ class GraphPass(TeacherPass):
 
     @property
     def supports_xla(self) -> bool:
-        return all(layer.supports_jit for layer in [self._model, *all_layers(self._model)])
+        layers = all_layers(self._model)
+        compiled = [x for x in layers if isinstance(x, keras.Model) and x.compiled]
+        # As it would run alone. Asking an uncompiled model would settle its "auto" for good.
+        alone = all(variant(model).jit_compile for model in [self._model, *compiled])
+        return alone and all(layer.supports_jit for layer in layers)
 
     def checked_on(self, x: Tree, scored: Collection[str]) -> TeacherPass:
         checked, safe = self, self._safe_shortcuts(x)
@@ -116,7 +121,7 @@ class GraphPass(TeacherPass):
     def rounding(self) -> float:
         """How far two passes may differ, as a share of the largest value."""
         dtypes = {self.shortcuts.dtype, *(x.compute_dtype for x in all_layers(self._model))}
-        return 3e-2 if dtypes & {"bfloat16", "float16"} else 1e-4
+        return 3e-2 if dtypes & {"bfloat16", "float16"} else trials.TF32_ROUNDING
 
     def _run(self, inputs: Tree, shortcuts: Shortcuts) -> TapValues:
         return shortcuts.run(self._model, lambda: self.probe.run(inputs, training=False)).values
