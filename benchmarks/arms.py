@@ -44,6 +44,7 @@ class Arm:
     scale: int = 1  # Of the number of examples.
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # For our Distiller.
     without: str | None = None  # One of `SHORTCUTS`.
+    compile: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     kind: str = "Keras model"  # One of `KINDS`.
 
 
@@ -105,9 +106,8 @@ def _run(arm: Arm, epochs: int, pipe: Connection) -> None:
     wait_for_turn()
     model = _model(arm, teacher, student)
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    keras.Model.compile(model, "adam", loss) if arm.trainer == "alone" else model.compile(
-        "adam", loss
-    )
+    kind = keras.Model if arm.trainer == "alone" else type(model)  # A KerasHub task adds a metric.
+    kind.compile(model, "adam", loss, **arm.compile)
     turn_taker = keras.callbacks.LambdaCallback(on_epoch_end=end_turn)
     model.fit(**data, epochs=epochs, shuffle=False, verbose=0, callbacks=[turn_taker])
     turns[-1] += time.perf_counter()

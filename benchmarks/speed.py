@@ -13,6 +13,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 import combiner_cost
 import mmd_cost
 import tables
+import worker_cost
 from arms import KINDS, Arm, Timing, race
 from pairs import PAIRS, RESNETS
 from tables import Table
@@ -95,6 +96,22 @@ def kinds(_: Sequence[str]) -> Table:
         yield [pair, *_ratios(*(timing.step_ms / alone.step_ms for timing in ours))]
 
 
+def xla(_: Sequence[str]) -> Table:
+    """With XLA, on mlp-30: a later step"""
+    yield ["`steps_per_execution`", "Alone, ms", "Ours, ms", "Ours / alone"]
+    for steps in 1, 32:
+        options = {"jit_compile": True, "steps_per_execution": steps}
+        alone, ours = race([Arm("mlp-30", x, compile=options) for x in ("alone", "ours")], 15)
+        yield [str(steps), *_times(alone, ours), *_ratios(ours.step_ms / alone.step_ms)]
+
+
+def workers(_: Sequence[str]) -> Table:
+    """On two local workers, on mlp-30: a later step"""
+    yield ["With no teacher, ms", "Ours, ms", "Ratio"]
+    alone, ours = worker_cost.step_ms()
+    yield [f"{alone:.3g}", f"{ours:.3g}", *_ratios(ours / alone)]
+
+
 def overhead(_: Sequence[str]) -> Table:
     """The cost of a cache that never hits"""
     yield ["Pair", "Time with it / without", "MiB held at the end"]
@@ -172,7 +189,7 @@ def _ratios(*values: float) -> list[str]:
 
 def main() -> None:
     studies = [repeating, features, fresh, int8, kinds, overhead, shortcuts, variants, scaling]
-    studies += [mmd, combiner]
+    studies += [xla, workers, mmd, combiner]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pairs", nargs="+", choices=PAIRS, default=list(PAIRS))
     tables.run(parser, studies, lambda args: args.pairs)

@@ -115,7 +115,8 @@ class Loop:
     def _start(self, batch: Prepared) -> TrainingPlan:
         plan = self._plan_for(batch, self._training)
         if plan is not self._plan:
-            step, xla = plan.train_step if self._training else plan.test_step, True
+            step: Callable[[Feed], Logs] = plan.train_step if self._training else plan.test_step
+            xla = True
             if self._own_step:
                 plan.note_own_step(step.__name__)
                 step, xla = _on_feed(self._own_step), plan.compiles_whole

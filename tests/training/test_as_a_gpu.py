@@ -50,7 +50,7 @@ def test_preprocessing_runs_outside_xla(role):
 
 
 def test_masks_pass_preprocessing_that_runs_before_the_step():
-    x = {"rows": normal(4, 3, 6) * (integers(2, 4, 3, 1) + [[1], [0], [0]] > 0)}
+    x = {"rows": normal(4, 3, 6) * (np.arange(3)[:, None] != integers(3, 4, 1, 1))}
     x["padding_mask"] = np.arange(3) < [[1], [2], [3], [3]]
     options = {
         "teacher_preprocessing": lambda x: x["rows"],
