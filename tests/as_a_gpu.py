@@ -11,6 +11,7 @@ from keras.src.backend.tensorflow import rnn
 from keras.src.trainers import trainer
 from tensorflow.python.framework import func_graph, op_callbacks
 
+from keras_kd.teachers.cache.fingerprint import GraphFingerprint
 from keras_kd.training import loop
 
 DEVICE = "CPU:1"
@@ -25,7 +26,7 @@ def imitated():
 
     with contextlib.ExitStack() as stack:
         patch = lambda *arguments: stack.enter_context(mock.patch.object(*arguments))  # noqa: E731
-        patch(trainer.Trainer, "_resolve_auto_jit_compile", auto)
+        patch(keras.Model, "_resolve_auto_jit_compile", auto)
         patch(tf, "matmul", _in_tf32(tf.matmul))
         patch(tf.nn, "convolution", _in_tf32(tf.nn.convolution))
         patch(rnn, "_is_gpu_available", lambda: True)
@@ -71,7 +72,8 @@ class Waits(keras.callbacks.Callback):
     """Counts traces, compilations and copies to the host in the steps of the last epoch.
 
     A compilation is a function's first call on these shapes. A copy is an operation on the host
-    with an input from elsewhere, or a tensor of a device that is turned into an array.
+    with an input from elsewhere, or a tensor of a device that is turned into an array. The
+    cache's check that the teacher is unchanged, which reads its weights, is counted apart.
     """
 
     def __init__(self):
@@ -94,6 +96,11 @@ class Waits(keras.callbacks.Callback):
             finally:
                 self._counting = False
 
+        def counted_check(*args, check=GraphFingerprint.__call__, **kwargs):
+            self._count("checks of the teacher", True)
+            with mock.patch.object(self, "_counting", False):
+                return check(*args, **kwargs)
+
         def counted_trace(*args, **kwargs):
             self._count("traces", True)
             return trace(*args, **kwargs)
@@ -110,6 +117,7 @@ class Waits(keras.callbacks.Callback):
         try:
             with (
                 mock.patch.object(loop.Loop, "__call__", counted_step),
+                mock.patch.object(GraphFingerprint, "__call__", counted_check),
                 mock.patch.object(func_graph, "func_graph_from_py_func", counted_trace),
                 mock.patch.object(type(tf.constant(0)), "numpy", counted_array),
             ):

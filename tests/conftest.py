@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -25,6 +26,7 @@ def pytest_configure(config):
         tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 3
     )
     helpers.skip_graph_optimisation()
+    gc.freeze()  # Or the collector would keep walking through all of TensorFlow.
 
 
 @pytest.fixture(autouse=True)

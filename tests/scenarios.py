@@ -228,7 +228,7 @@ if __name__ == "__main__":
     fit(distiller, X, callbacks=[kd.callbacks.StudentCheckpoint(folder / "student.keras")])
     with Waits().watching() as waits:
         fit(distiller, X, batch_size=7, epochs=3, callbacks=[waits])
-    assert waits.calls and not waits.counts, waits.counts
+    assert waits.calls and waits.counts == {"checks of the teacher": 1}, waits.counts
     np.savez(folder.with_suffix(".npz"), *distiller.get_weights())
     distiller.save(folder / "distiller.keras")
     distiller.export(folder / "served", verbose=False)

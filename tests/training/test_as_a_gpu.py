@@ -85,7 +85,9 @@ def test_each_model_runs_as_it_would_alone(kind, role):
 @pytest.mark.parametrize("first", ["predict_on_batch", "train_on_batch"])
 def test_strings_in_the_first_call(first):
     def model(seed):
-        lengths = layers.Lambda(lambda x: tf.cast(tf.strings.length(x), "float32")[:, None] / 9)
+        lengths = layers.Lambda(
+            lambda x: tf.cast(tf.strings.length(x), "float32")[:, None] / 9, (1,)
+        )
         return chain((), lengths, layers.Dense(CLASSES), seed=seed, dtype="string")
 
     found, expected = (
@@ -163,14 +165,14 @@ def test_a_later_epoch_has_no_trace_compilation_or_copy_to_the_host(replicas, st
         data = tf.data.Dataset.from_tensor_slices((X[:26], Y[:26])).shuffle(26).batch(3)
     with Waits().watching() as waits:
         fit(distiller, data, epochs=3, callbacks=[waits])
-    assert waits.counts == {}
+    assert waits.counts == {"checks of the teacher": 1}
     assert waits.calls.total() == (9 if steps == 1 else 3)
 
 
 def test_the_count_does_see_those_of_a_first_epoch():
     with Waits().watching() as waits:
         fit(compiled(mlp(1), mlp(2)), X, callbacks=[waits])
-    assert waits.counts.keys() == {"traces", "compilations", "copies"}
+    assert waits.counts.keys() > {"traces", "compilations", "copies"}
 
 
 def test_loading_weights_keeps_no_copy_on_the_device(tmp_path, monkeypatch):
