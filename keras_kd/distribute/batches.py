@@ -41,13 +41,14 @@ def split(strategy: Strategy, batch: Tree) -> tuple[Sequence[Tree], Sequence[Ten
     So the rows are dealt out anew. With fewer rows than replicas, each replica runs all of them,
     which leaves the statistics as they are, and only the first one's count.
     """
-    batches = strategy.experimental_local_results(batch)
     replicas = strategy.num_replicas_in_sync
     if replicas == 1:
-        return batches, [None]
+        return [batch], [None]
     local = len(strategy.extended.worker_devices)
-    if len(batches) < local:  # One process's whole batch.
-        batches = [*batches, *[take_rows(batch, slice(0))] * (local - 1)]
+    if any(isinstance(x, tf.distribute.DistributedValues) for x in tree.flatten(batch)):
+        batches = strategy.experimental_local_results(batch)
+    else:  # This process's whole batch.
+        batches = [batch, *[take_rows(batch, slice(0))] * (local - 1)]
     sizes = np.concatenate(exchange(strategy, [count_rows(x) for x in batches]))
     if sizes.all():
         return batches, [tf.constant(1.0)] * local

@@ -7,6 +7,7 @@ import keras
 import tensorflow as tf
 from keras import tree
 
+from keras_kd import distribute
 from keras_kd.common.interception import all_layers, intercept
 from keras_kd.common.types import Tree
 from keras_kd.probing.probe import ModelPass, ModelProbe
@@ -45,9 +46,10 @@ def weights_beyond(probe: ModelProbe, taps: Sequence[TapInfo]) -> list[keras.Var
     unreached: set[int] = set()
 
     def differentiate(inputs: Tree) -> None:
-        with tf.GradientTape() as tape:
-            values = probe.run(inputs, training=True).values
-        gradients = tape.gradient([values[tap.key].values for tap in taps], trainable)
+        with distribute.as_only_replica():
+            with tf.GradientTape() as tape:
+                values = probe.run(inputs, training=True).values
+            gradients = tape.gradient([values[tap.key].values for tap in taps], trainable)
         unreached.update(id(w) for w, g in zip(trainable, gradients, strict=True) if g is None)
 
     tf.function(differentiate, autograph=False).get_concrete_function(probe.input_spec)

@@ -169,3 +169,12 @@ def test_two_workers_resume_after_one_is_killed(tmp_path):
     saved = keras.saving.load_model(tmp_path / "distiller.keras")
     assert_close(saved.get_weights(), straight.get_weights())
     assert len((tmp_path / "log.csv").read_text().splitlines()) == 1 + 3
+
+
+def test_one_batch_is_dealt_out_and_not_given_to_every_replica():
+    def step(strategy):
+        with strategy.scope():
+            distiller = compiled(mlp(1), mlp(2), loss=from_logits(reduction="sum"))
+        return distiller.train_on_batch(X, Y), distiller.get_weights()
+
+    assert_close(step(mirrored(2)), step(tf.distribute.get_strategy()))
