@@ -10,7 +10,6 @@ import tensorflow as tf
 from keras import tree
 
 from keras_kd.common.batches import as_tensors
-from keras_kd.common.specs import holds_strings
 from keras_kd.common.trace_cache import TraceCache
 from keras_kd.common.types import Logs, Strategy, Tensor, Tree
 from keras_kd.distribute.batches import counted_rows, gather, split
@@ -52,10 +51,10 @@ def step_function(
     def any_worker(needs_trace: bool) -> bool:
         return bool(np.any(exchange(strategy, [int(needs_trace)])))
 
-    function = functools.partial(_in_turn, run, mode.xla) if stacked else run
+    function = functools.partial(_in_turn, run) if stacked else run
     if replicas > 1 and not mode.eager:
         return TraceCache(function, any_worker=any_worker)
-    return _compiled(function, mode._replace(xla=mode.xla and not stacked))
+    return _compiled(function, mode)
 
 
 def predict_function(model: keras.Model, xla: bool) -> Callable:
@@ -71,8 +70,8 @@ def predict_function(model: keras.Model, xla: bool) -> Callable:
     return lambda batches: tree.map_structure(lambda *x: tf.concat(x, 0), *map(predict, batches))
 
 
-def _in_turn(run: Callable, xla: bool, stacks: Tree) -> Logs:
-    step = tf.function(run, autograph=False, jit_compile=xla and not holds_strings(stacks))
+def _in_turn(run: Callable, stacks: Tree) -> Logs:
+    step = tf.function(run, autograph=False)
 
     def at(index: Tensor) -> Logs:
         return step(tree.map_structure(lambda x: x[index], stacks, none_is_leaf=False))
