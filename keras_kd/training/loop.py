@@ -10,6 +10,7 @@ import tensorflow as tf
 from keras import tree
 
 from keras_kd import distribute
+from keras_kd.common import stacks
 from keras_kd.common.private_api import device_scope
 from keras_kd.common.types import Logs, Tensor, Tree
 from keras_kd.training.plan import Feed, TrainingPlan
@@ -71,8 +72,8 @@ class Loop:
     ) -> None:
         self._plan_for, self._training = plan_for, training
         self._steps, self._own_step = steps, own_step
-        strategy, preparer = setup().strategy, Preparer(setup, training)
-        self._reader = Reader(strategy, preparer, transform, training, with_targets=not own_step)
+        strategy, self._preparer = setup().strategy, Preparer(setup, training)
+        self._reader = Reader(strategy, self._preparer, transform, training, not own_step)
         # Workers talk to each other about every batch, in one order.
         self._in_lockstep = setup().mode.eager or distribute.has_workers(strategy)
         self._transforms = transform is not None
@@ -96,7 +97,7 @@ class Loop:
                 ahead = _background.thread.submit(_on_device, device_scope(), read)
             try:
                 for steps in due:
-                    logs = self._execute(steps)
+                    logs = self._execute(*steps)
             finally:  # Even after an error, nothing may go on in the background.
                 self._ahead = ahead.result() if ahead else None
         if logs is None:
@@ -105,12 +106,16 @@ class Loop:
 
     def _read(self, iterator: Iterator[Tree], count: int) -> list[Steps]:
         """None when the data has run out."""
-        first = not self._batches_read
-        if not (batches := self._reader.dealt(iterator, count, first, self._run.resample)):
+        if first := not self._batches_read:
+            self._preparer.begin_pass()
+        if not (read := self._reader.dealt(iterator, count, self._run.resample)):
             return []
-        plan = self._start(batches[0].prepared[0]) if first or not self._plan else self._plan
-        self._batches_read += len(batches)
-        return self._reader.steps(plan, batches, self._run.teacher_may_change)
+        plan = self._plan
+        if first or plan is None:
+            plan = self._start(next(stacks.unstacked(*read[0])).prepared[0])
+        self._batches_read += sum(length for _, length in read)
+        may_change = self._run.teacher_may_change
+        return [steps for x in read for steps in self._reader.steps(plan, *x, may_change)]
 
     def _start(self, batch: Prepared) -> TrainingPlan:
         plan = self._plan_for(batch, self._training)
@@ -124,13 +129,13 @@ class Loop:
             self._plan, self._last_shapes = plan, []
         return plan
 
-    def _execute(self, steps: Steps) -> Logs:
+    def _execute(self, stack: Sequence[Feed], length: int) -> Logs:
         assert self._plan
         weights = self._plan.setup.auto_weights
-        if steps.length > 1 and not (self._training and weights.are_due_within(steps.length)):
-            weights.steps += steps.length * self._training
-            return self._stack_of_steps(steps.feeds)
-        for feeds in steps.one_by_one():
+        if length > 1 and not (self._training and weights.are_due_within(length)):
+            weights.steps += length * self._training
+            return self._stack_of_steps(stack)
+        for feeds in stacks.unstacked(stack, length):
             if self._training:
                 self._plan.before_update(feeds)
             logs = self._step(feeds)
@@ -141,7 +146,7 @@ class Loop:
         if self._in_lockstep or self._transforms or run.teacher_may_change or run.resample:
             return False
         # New shapes may need a trace, and two threads must not trace a shared layer at once.
-        leaves = tree.flatten([steps.feeds for steps in due])
+        leaves = tree.flatten([feeds for feeds, _ in due])
         last, self._last_shapes = self._last_shapes, [x.shape for x in leaves if x is not None]
         assert self._plan
         measures = self._training and self._plan.setup.auto_weights.are_due_within(self._steps)

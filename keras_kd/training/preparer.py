@@ -20,13 +20,15 @@ class Preparer:
         self._snapshot = Snapshot([])
         self._prepare: Callable | None = None
 
-    def __call__(self, batches: Sequence[Tree], first: bool) -> Sequence[Prepared]:
-        """`first` is true for the first batch of a pass."""
-        if first:
-            self._refresh(self._setup())
+    @property
+    def is_needed(self) -> bool:
+        return self._prepare is not None
+
+    def __call__(self, batches: Sequence[Tree]) -> Sequence[Prepared]:
         return self._prepare(batches) if self._prepare else [Prepared(x, x[0]) for x in batches]
 
-    def _refresh(self, setup: Setup) -> None:
+    def begin_pass(self) -> None:
+        setup = self._setup()
         student = setup.student
         if not student.prepares(setup.mode.xla):
             self._prepare, self._parts = None, []
