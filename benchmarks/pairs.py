@@ -91,7 +91,7 @@ def small_gpt2() -> keras.Model:
 # These need the `hub` extra.
 LANGUAGE_MODELS = {
     f"{batch} x {tokens}": Pair(distilgpt2, small_gpt2, batch, steps, tokens)
-    for batch, tokens, steps in [(4, 256, 4), (8, 512, 1), (40, 256, 1)]
+    for batch, tokens, steps in [(4, 256, 3), (8, 512, 1), (40, 256, 1)]
 }
 
 

@@ -41,7 +41,7 @@ INSIDE: dict[str, Callable] = {
     "AttentionMaps": lambda: [AttentionMaps(*BLOCKS, weight="auto")],
     "MiniLM": lambda: [MiniLM(*BLOCKS, weight="auto")],
 }
-LANGUAGE_STEPS, ENCODER_STEPS = 80, 50
+LANGUAGE_STEPS, ENCODER_STEPS = 60, 30
 
 
 def speed(_: argparse.Namespace) -> Table:
@@ -53,7 +53,7 @@ def speed(_: argparse.Namespace) -> Table:
             *(Arm(pair, x) for x in ("alone", "peer", "ours")),
             Arm(pair, "ours", options=top_k),
         ]
-        _, peer, *ours = timings = race(arms, 4)
+        _, peer, *ours = timings = race(arms, 3)
         speed_ups = (f"{peer.step_ms / x.step_ms:.2f}x" for x in ours)
         peaks = ", ".join(f"{x.peak_mib:.0f}" for x in timings[:3])
         yield pair, f"{peer.step_ms / 1000:.2f}", *speed_ups, peaks
@@ -94,7 +94,7 @@ def encoder_losses(options: argparse.Namespace) -> Table:
     teacher, data = pretrained.minilm(), common.load_columns("glue/stsb", "train", options.data_dir)
     texts, held_out = (
         data["sentence1"][: 32 * ENCODER_STEPS],
-        {k: x[-800:] for k, x in data.items()},
+        {k: x[-500:] for k, x in data.items()},
     )
     start = functools.cache(lambda: kd.shrink(teacher, texts, cost=1 / 3, verbose=False))
 

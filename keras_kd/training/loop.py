@@ -78,7 +78,7 @@ class Loop:
         self._in_lockstep = setup().mode.eager or distribute.has_workers(strategy)
         self._transforms = transform is not None
         self._plan: TrainingPlan | None = None
-        self._last_shapes: list[tf.TensorShape] = []
+        self._seen_shapes: set[tuple] = set()
         self.begin_pass(Run())
 
     def begin_pass(self, run: Run) -> None:
@@ -126,7 +126,7 @@ class Loop:
                 plan.note_own_step(step.__name__)
                 step, xla = _on_feed(self._own_step), plan.compiles_whole
             self._step, self._stack_of_steps = (plan.compiled(step, xla, x) for x in (False, True))
-            self._plan, self._last_shapes = plan, []
+            self._plan, self._seen_shapes = plan, set()
         return plan
 
     def _execute(self, stack: Sequence[Feed], length: int) -> Logs:
@@ -147,10 +147,12 @@ class Loop:
             return False
         # New shapes may need a trace, and two threads must not trace a shared layer at once.
         leaves = tree.flatten([feeds for feeds, _ in due])
-        last, self._last_shapes = self._last_shapes, [x.shape for x in leaves if x is not None]
+        shapes = tuple(x.shape for x in leaves if x is not None)
+        seen = shapes in self._seen_shapes
+        self._seen_shapes.add(shapes)
         assert self._plan
         measures = self._training and self._plan.setup.auto_weights.are_due_within(self._steps)
-        return last == self._last_shapes and self._batches_read < run.steps and not measures
+        return seen and self._batches_read < run.steps and not measures
 
 
 def _on_device[T](device: str | None, function: Callable[[], T]) -> T:
