@@ -237,7 +237,8 @@ class Distiller(keras.Model):
         )
         y, validation_data = arguments.with_labels(setup, y, sample_weight, validation_data)
         resample = None
-        if isinstance(x, Generated):  # Keras would read it ahead, from the student as it was.
+        if isinstance(x, Generated) and y is None and not validation_split:
+            # Keras would read it ahead, from the student as it was.
             x, batch_size, resample = x.prompts, x.batch_size, x.continued
         validates = validation_data is not None or bool(validation_split)
         with (

@@ -5,7 +5,6 @@ import math
 from collections.abc import Iterator, Sized
 
 import keras
-import numpy as np
 import scipy.sparse
 import tensorflow as tf
 from keras import tree
@@ -51,7 +50,7 @@ def holds_arrays(x: Tree) -> bool:
 def _open(x: Tree, y: Tree, batch_size: int) -> tuple[Iterator[Tree], float | None]:
     """The batches, and their number where it is known."""
     if holds_arrays(x):
-        data = (x,) if y is None else (x, np.asarray(y) if _is_list_of_numbers(y) else y)
+        data = (x,) if y is None else (x, y)
         rows, *others = {leaf.shape[0] for leaf in tree.flatten(data)}
         if others:
             raise ValueError(
@@ -72,10 +71,6 @@ def _open(x: Tree, y: Tree, batch_size: int) -> tuple[Iterator[Tree], float | No
     if isinstance(x, keras.utils.PyDataset):
         return iter(x), math.inf if x.num_batches is None else x.num_batches
     return iter(x), len(x) if isinstance(x, Sized) else None
-
-
-def _is_list_of_numbers(y: Tree) -> bool:
-    return isinstance(y, list) and all(map(np.isscalar, tree.flatten(y)))
 
 
 def _as_tensor(value: Tree) -> Tree:

@@ -1,5 +1,6 @@
 """Text between TensorFlow, which holds bytes, and Python."""
 
+import contextlib
 import numbers
 from collections.abc import Mapping
 
@@ -26,13 +27,19 @@ def with_text_as_tensors(data: Tree) -> Tree:
     """
     if isinstance(data, Mapping):
         return {key: with_text_as_tensors(value) for key, value in data.items()}
-    if isinstance(data, list) and data and isinstance(data[0], numbers.Number):
-        return np.asarray(data)
+    if _holds_numbers(data):
+        with contextlib.suppress(ValueError):  # Rows of unequal lengths.
+            return np.asarray(data)
     if _is_text(data):
         return tf.constant(np.asarray(data, object))
     if type(data) in (list, tuple):
         return type(data)(map(with_text_as_tensors, data))
     return data
+
+
+def _holds_numbers(data: Tree) -> bool:
+    first = data[0] if isinstance(data, list) and data else None
+    return first is not None and (isinstance(first, numbers.Number) or _holds_numbers(first))
 
 
 def _is_text(data: Tree) -> bool:

@@ -15,7 +15,7 @@ from keras_kd.objective.labels import label_loss_on
 from keras_kd.objective.objective import Objective
 from keras_kd.objective.terms import Term
 from keras_kd.probing.probe import ModelProbe
-from keras_kd.probing.records import TapValues, masks_of
+from keras_kd.probing.records import TapInfo, TapValues, masks_of
 from keras_kd.training.chance import ChanceCheck
 
 
@@ -29,6 +29,8 @@ class TeacherChecks:
             training: TraceCache(functools.partial(self._student_masks, training=training))
             for training in (False, True)
         }
+        if (wide := objective.wide) and wide.keeps_hidden and wide.teacher:
+            _check_head(wide.teacher)
 
     def before_step(self, batch: Tree, targets: Tree, training: bool) -> None:
         summaries = tree.flatten([target["summary"] for target in targets["terms"]])
@@ -91,6 +93,13 @@ class TeacherChecks:
             "terms": [masks_of(term.student, values) for term in self._objective.terms],
             "top": masks_of(agreement.student, values) if agreement else [],
         }
+
+
+def _check_head(tap: TapInfo) -> None:
+    """The targets of a wide head are its hidden states, which do not show its own faults."""
+    for layer in tap.projection.stack if tap.projection else ():
+        if not all(tf.reduce_all(tf.cast(x, tf.float32) < np.inf) for x in layer.weights):
+            raise ValueError(f"The teacher's layer '{layer.name}' has weights of NaN or infinity.")
 
 
 def _complaint(term: Term) -> str:

@@ -142,3 +142,10 @@ def test_a_label_that_is_no_class_raises_before_the_update():
     with pytest.raises(tf.errors.InvalidArgumentError, match="class number from 0 to 39"):
         fit(distiller, X, Y + 20)
     assert_close(distiller.student.get_weights(), model(2).get_weights(), 0)
+
+
+def test_a_teachers_head_of_nan_is_refused():
+    teacher = model(1)
+    teacher.get_layer("head").bias.assign(np.where(np.arange(V) == 3, np.nan, 0))
+    with pytest.raises(ValueError, match="'head' has weights of NaN"):
+        fit(compiled(teacher, model(2)), X)

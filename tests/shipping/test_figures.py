@@ -47,3 +47,9 @@ def test_embeddings_of_two_widths_are_compared_by_their_similarities():
     found = [own["similarity_correlation"] for own in comparison.to_dict().values()]
     assert found == pytest.approx([1, expected], 1e-5)
     assert "Similarity correlation" in str(comparison) and comparison.plot().axes
+
+
+def test_labels_may_be_nested_lists():
+    x, y = normal(9, 6), np.eye(CLASSES)[integers(CLASSES, 9)]
+    found, expected = (figures({"m": mlp(1)}, x, labels)["m"] for labels in (y.tolist(), y))
+    assert found["calibration_error"] == expected["calibration_error"]
