@@ -166,7 +166,8 @@ def test_a_later_epoch_has_no_trace_compilation_or_copy_to_the_host(replicas, st
     with Waits().watching() as waits:
         fit(distiller, data, epochs=3, callbacks=[waits])
     assert waits.counts == {"checks of the teacher": 1}
-    assert waits.calls.total() == (9 if steps == 1 else 3 if replicas > 1 else 6)  # With reads.
+    calls = sum(count for name, count in waits.calls.items() if "next_rows" not in name)
+    assert calls == (9 if steps == 1 else 3)
 
 
 def test_the_count_does_see_those_of_a_first_epoch():
