@@ -33,7 +33,7 @@ def pytest_configure(config):
 def seeded_on_a_device(request, monkeypatch):
     keras.utils.set_random_seed(0)
     as_gpu = request.config.getoption("gpu") or request.node.get_closest_marker("gpu")
-    if as_gpu and (reason := request.node.get_closest_marker("exact")):
+    if as_gpu and (reason := request.node.get_closest_marker("not_on_gpu")):
         pytest.skip(*reason.args)
     if as_gpu:
         monkeypatch.setattr(helpers, "LEAST_TOLERANCE", 1e-2)

@@ -82,6 +82,7 @@ def test_the_teacher_stops_at_the_last_tap_that_is_needed():
     assert history["loss"][0] > 0
 
 
+@pytest.mark.not_on_gpu("XLA ignores the seed of `tf.random`.")
 def test_working_ahead_changes_nothing_and_never_crosses_an_epoch(monkeypatch):
     threads, fetch = [], TargetSource.fetch
     monkeypatch.setattr(

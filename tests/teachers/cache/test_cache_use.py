@@ -35,6 +35,7 @@ X = normal(40, 6)
 ROW = 4 * CLASSES + 4 + 160  # Logits, the top class, and Python's overhead.
 
 
+@pytest.mark.not_on_gpu("The imitation's device is the default of one thread only.")
 def test_two_threads_that_share_a_cache_get_their_own_teachers_answers():
     cache, x = kd.TeacherCache(), normal(2000, 6)
     distillers = [compiled(mlp(seed), mlp(2), teacher_cache=cache) for seed in (1, 3)]
