@@ -86,7 +86,7 @@ def language_losses(options: argparse.Namespace) -> Table:
 
     yield "Loss", f"After {LANGUAGE_STEPS} steps"
     for number, (name, make) in enumerate(ON_TOKENS.items()):
-        yield f"`{name}`", f"{tables.kept(options, f'tokens {number}', perplexity, make):,.0f}"
+        yield name, f"{tables.kept(options, f'tokens {number}', perplexity, make):,.0f}"
 
 
 def encoder_losses(options: argparse.Namespace) -> Table:

@@ -114,12 +114,14 @@ def test_rows_of_the_same_bytes_and_another_shape_are_told_apart():
     assert same_with_and_without(run).rows == 40
 
 
-@pytest.mark.parametrize(("xla", "expected"), [(False, [10, 3]), (True, [10, 4])])
+@pytest.mark.parametrize(("xla", "expected"), [(False, [10, 2]), (True, [10, 3])])
 def test_the_teacher_runs_on_the_new_rows_alone(teacher_rows, xla, expected):
-    distiller = compiled(mlp(1), mlp(2), compile={"jit_compile": xla})
-    logs = [logs_of(distiller, X[start : start + 10]) for start in (0, 3, 2)]
+    teacher = mlp(1)
+    teacher.compile(jit_compile=xla)
+    distiller = compiled(teacher, mlp(2), compile={"jit_compile": xla})
+    logs = [logs_of(distiller, X[start : start + 10]) for start in (0, 2, 1)]
     assert teacher_rows == expected
-    assert_close(logs[1], logs_of(compiled(mlp(1), mlp(2), teacher_cache=False), X[3:13]))
+    assert_close(logs[1], logs_of(compiled(mlp(1), mlp(2), teacher_cache=False), X[2:12]))
 
 
 def nudge(teacher):
