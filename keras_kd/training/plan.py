@@ -120,16 +120,12 @@ class TrainingPlan:
     ) -> Sequence[Tree]:
         """What the step needs from the teacher, for each local replica's batch."""
         targets = self._source.fetch([x.teacher_x for x in batches], training, teacher_may_change)
-        for (batch, _), own in zip(batches, targets, strict=True):
-            self._checks.before_step(batch, own, training)
-        return targets
+        return self._checked(batches, targets, training)
 
     def recalled_targets(self, rows: Sequence[Prepared], training: bool) -> Sequence[Tree] | None:
         """`targets` for the rows of many batches at once, if the cache holds all of them."""
         targets = self._source.recall([x.teacher_x for x in rows], training)
-        for (batch, _), own in zip(rows, targets or (), strict=False):
-            self._checks.before_step(batch, own, training)
-        return targets
+        return None if targets is None else self._checked(rows, targets, training)
 
     def before_update(self, feeds: Sequence[Feed]) -> None:
         self.setup.auto_weights.before_update(lambda: self._measure_gradients(feeds))
@@ -167,6 +163,13 @@ class TrainingPlan:
         """`whole` is false for the single step of `train_on_batch` and its kin."""
         self._checks.end_pass()
         self._source.end_pass(whole)
+
+    def _checked(
+        self, batches: Sequence[Prepared], targets: Sequence[Tree], training: bool
+    ) -> Sequence[Tree]:
+        for (batch, _), own in zip(batches, targets, strict=True):
+            self._checks.before_step(batch, own, training)
+        return targets
 
     def _brings(self, batch: Tree) -> tuple[bool, bool]:
         """Whether a batch has labels for the student's own loss, and weights for a pooling term."""

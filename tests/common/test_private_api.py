@@ -5,7 +5,7 @@ import weakref
 import keras
 import numpy as np
 import tensorflow as tf
-from helpers import CLASSES, assert_close, from_logits, integers, normal
+from helpers import CLASSES, assert_close, from_logits, integers, mirrored, normal
 from keras import layers
 
 from keras_kd.common import private_api
@@ -149,3 +149,18 @@ def test_the_parts_of_attention_and_lambda_layers():
         names = [x.name for x in private_api.attention_projections(layer)]
         assert names == ["query", "key", "value", "attention_output"]
     assert private_api.lambda_arguments(layers.Lambda(abs, (6,))) == (abs, (6,), None, {})
+
+
+def test_the_device_scope():
+    with tf.device("CPU:2"):
+        assert private_api.device_scope().endswith("CPU:2")
+        with tf.device(None):
+            assert private_api.device_scope() is None
+
+
+def test_merge_calls_are_off_inside_the_block_only():
+    needs_none = tf.__internal__.distribute.strategy_supports_no_merge_call
+    with (strategy := mirrored(3)).scope():
+        with private_api.without_merge_calls(strategy):
+            assert needs_none()
+        assert not needs_none()
